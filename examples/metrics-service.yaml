@@ -1,0 +1,14 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: hami-ascend-device-plugin-metrics
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/component: hami-ascend-device-plugin
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true  # a plugin that is not ready has the most to tell
+  selector:
+    app.kubernetes.io/component: hami-ascend-device-plugin
+  ports:
+  - {name: monitorport, port: 9395, targetPort: monitorport}

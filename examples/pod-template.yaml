@@ -1,0 +1,15 @@
+# A slice of one 910B3. The scheduler picks the smallest template that holds the memory, here vir05_1c_16g.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: npu-template
+spec:
+  restartPolicy: Never
+  containers:
+  - name: main
+    image: ubuntu:22.04  # replace it with your CANN image
+    command: [sh, -c, "env | grep -E '^(ASCEND|NPU)_'; sleep infinity"]
+    resources:
+      limits:
+        huawei.com/Ascend910B3: "1"
+        huawei.com/Ascend910B3-memory: "16384"

@@ -1,0 +1,1 @@
+"""Stand-ins, demo, real-cluster harness and benchmark. None of it is part of the daemon."""
