@@ -11,6 +11,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from testbed.scheduler import Ask
+
 PROJECT = Path(__file__).resolve().parent.parent
 DRIVER_FOLDER = "usr/local/Ascend/driver"
 Chip = dict[str, Any]
@@ -95,6 +97,10 @@ class Driver:
 
     def uuid(self, physical_id: int) -> str:
         return str(self.chips[physical_id]["uuid"])
+
+    def ask(self, *physical_ids: int, **booking: Any) -> Ask:
+        """A container that is booked on these chips."""
+        return Ask([self.uuid(physical_id) for physical_id in physical_ids], **booking)
 
     def create_vnpu(self, physical_id: int, template: str, used: int = 0) -> int:
         """As Ascend Docker Runtime would: it takes the chip's lowest free ID."""

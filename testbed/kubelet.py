@@ -56,6 +56,10 @@ class Kubelet:
             self._server.stop(0).wait()
         self.hang_up()
 
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+
     def hang_up(self) -> None:
         """Drop the plugin, as the kubelet does when another one for the same resource exits."""
         channels, self._channels, self.devices = self._channels, [], {}

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from testbed.driver import PROJECT
 
@@ -27,6 +27,14 @@ def until(condition: Callable[[], T | None], seconds: float = 30, every: float =
             raise TimeoutError(f"not true after {seconds} s: {condition}")
         time.sleep(every)
     return result
+
+
+def run(*command: str | Path, stdin: str = "", **options: Any) -> str:
+    """A command's output. If it fails, the error holds all that it printed."""
+    result = subprocess.run(command, input=stdin, capture_output=True, text=True, **options)
+    if result.returncode:
+        raise RuntimeError(f"{command} exited {result.returncode}:\n{result.stdout}{result.stderr}")
+    return str(result.stdout)
 
 
 class Process:

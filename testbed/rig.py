@@ -11,7 +11,8 @@ import socket
 import tempfile
 import urllib.error
 import urllib.request
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,7 @@ class Rig:
         self.folder = Path(tempfile.mkdtemp(prefix="npu-", dir="/tmp"))  # a socket's path must be short
         self.host = self.folder / "host"
         self.driver = Driver(self.host, self.folder / "dcmi", chips)
+        self.ask = self.driver.ask
         self.api, self.kubelet = ApiServer(NODE), Kubelet(self.folder / "kubelet", pod_resources=pod_resources)
         self.config_file = Path(shutil.copy(PROJECT / "config.yaml", self.folder))
         self.node_config_file, self.assets = self.folder / "node-config.yaml", self.folder / "assets"
@@ -122,6 +124,12 @@ class Rig:
         (self.assets / "ld.so.preload").write_text("/hami-vnpu-core/libvnpu.so\n")
         self.configure_node(hami_vnpu_core=True, **settings)
 
+    def list_kubelet_mishaps(self) -> list[Callable[[], None]]:
+        """After each of these the daemon must register again."""
+        our_socket = self.kubelet.folder / self.kubelet.registrations[-1].endpoint
+        hang_up_signal = partial(self.daemon.popen.send_signal, signal.SIGHUP)
+        return [self.kubelet.restart, self.kubelet.hang_up, our_socket.unlink, hang_up_signal]
+
     def report(self) -> list[Json]:
         return parse_register(self.api.node_annotations())
 
@@ -134,9 +142,6 @@ class Rig:
 
     def lock(self) -> str | None:
         return self.api.node_annotations().get(LOCK)
-
-    def ask(self, *physical_ids: int, **booking: Any) -> Ask:
-        return Ask([self.driver.uuid(physical_id) for physical_id in physical_ids], **booking)
 
     def book(self, name: str, *asks: Ask, lock: bool = True, booked: bool = True) -> Json:
         """Do the scheduler's part."""

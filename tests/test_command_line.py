@@ -1,0 +1,107 @@
+"""Flags, config files on disk, and failures at start."""
+
+import re
+import shutil
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+
+import ascend_device_plugin as plugin
+from testbed.driver import PROJECT
+from testbed.process import SCRIPT
+from tests.helpers import load_config
+
+CLEAN = (PROJECT / "config.yaml").read_text()
+COMMENTED = "# 昇腾芯片配置\n" + CLEAN
+MANIFEST = "apiVersion: v1\nkind: ConfigMap\ndata:\n  %s: |\n" + textwrap.indent(CLEAN, "    ")
+SAVED = {
+    "bom-crlf": COMMENTED.replace("\n", "\r\n").encode("utf-8-sig"),
+    "gbk": COMMENTED.encode("gbk"),
+    "utf-16": COMMENTED.encode("utf-16"),
+    "utf-16-no-bom": COMMENTED.encode("utf-16-le"),
+    "cp1252": ("# caf\xe9\n" + CLEAN).encode("cp1252"),
+    "full-width": CLEAN.replace(": ", "：").replace("  ", "\xa0\xa0").encode(),
+    "upper-keys": re.sub(r"\w+:", lambda key: key[0].upper(), CLEAN).encode(),
+    "quoted-numbers": re.sub(r": (\d+)\b", r': "\1"', CLEAN).encode(),
+    "configmap": (MANIFEST % "device-config.yaml").encode(),
+    "second-document": ("kind: Namespace\n---\n" + MANIFEST % "ascend-config.yaml").encode(),
+}
+
+
+def read_models(path):
+    return plugin.read_config(SimpleNamespace(config_file=str(path), node_config_file="", node_name="n")).models
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_file_as_people_save_it_reads_like_a_clean_one(tmp_path, form):
+    (tmp_path / "saved.yaml").write_bytes(SAVED[form])
+    assert read_models(tmp_path / "saved.yaml") == load_config().models
+
+
+@pytest.mark.parametrize("key", ["device-config.yaml", "ascend-config.yaml"])
+def test_mounted_configmap_is_read_under_either_key(tmp_path, key):
+    (tmp_path / key).write_text(CLEAN)
+    assert read_models(tmp_path) == load_config().models
+
+
+def test_file_past_the_limit_is_refused(tmp_path):
+    (tmp_path / "big.yaml").write_text(CLEAN + "#" * (4 << 20))
+    with pytest.raises(plugin.PluginError, match="big.yaml: larger than the limit of 4 MiB"):
+        read_models(tmp_path / "big.yaml")
+
+
+def test_go_plugins_flags_are_accepted_and_the_driver_is_found_without_a_library_path(rig):
+    flags = "-hw_loglevel -1 --v=4 -report_time_offset 1 --check_idle_vnpu_interval=60 -node_name npu-node-a "
+    flags += "--vmodule a=1 -log_dir= -log_file x -log_file_max_size 1 -log_backtrace_at :0 -stderrthreshold INFO "
+    flags += "-alsologtostderrthreshold 2 -logtostderr -alsologtostderr=false -add_dir_header -one_output "
+    flags += "-skip_headers=1 -skip_log_headers -legacy_stderr_threshold_behavior=F positional --ignored-from-here"
+    del rig.environment["LD_LIBRARY_PATH"], rig.environment["NODE_NAME"], rig.environment["PYTHONPATH"]
+    rig.command = SCRIPT
+    assert "WARNING" not in rig.start(*flags.split()).log()
+    assert len(rig.kubelet.healthy()) == 32
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "output"),
+    [
+        ("--version", 0, f"version: {plugin.__version__}\n"),
+        ("-h", 0, "--config_file"),
+        ("", 2, "--config_file is required"),
+        ("--config", 2, "unknown flag --config; see --help"),
+        ("--config_file", 2, "--config_file needs a value"),
+        ("--v=high", 2, "--v needs a whole number"),
+        ("--config_file x --metrics_address :99999", 2, "must be [host]:port, or off"),
+    ],
+)
+def test_exit_code_and_message(capsys, arguments, code, output):
+    assert plugin.main(arguments.split()) == code
+    assert output in "".join(capsys.readouterr())
+
+
+def remove_driver(rig):
+    shutil.rmtree(rig.host)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (remove_driver, "cannot load libdcmi.so.* looked in .*/usr/local/Ascend/driver/lib64/driver.* make demo"),
+        (lambda rig: rig.driver.set_driver(fail_init=-8255), "Ascend 950"),
+        (lambda rig: [rig.driver.set(n, name="910B1") for n in range(8)], "config.yaml: .*'910B1'.*configured: 910A"),
+        (lambda rig: rig.config_file.unlink(), "config.yaml: No such file or directory; check the path"),
+        (lambda rig: rig.config_file.write_bytes(bytes(range(256))), "config.yaml: .*not valid YAML"),
+        (lambda rig: rig.kubeconfig.unlink(), "no credentials in .*; set KUBECONFIG"),
+    ],
+    ids=["no-driver", "950", "unknown-chip", "no-config", "binary-config", "no-credentials"],
+)
+def test_failure_at_start_is_one_line(rig, spoil, complaint):
+    spoil(rig)
+    process = rig.launch()
+    assert process.wait() == 1
+    assert re.fullmatch(f".*ERROR .*{complaint}.*\n", process.log())
+
+
+def test_text_from_outside_cannot_forge_a_log_line(capsys):
+    assert plugin.main(["--x\nINFO forged\x1b[2J"]) == 2
+    assert capsys.readouterr().err.endswith("unknown flag --x\\nINFO forged\\x1b[2J; see --help\n")
