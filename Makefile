@@ -35,7 +35,8 @@ soak: .venv/dev
 	$(RUN) -m testbed.soak $(ARGS)
 
 bench: .venv/dev cluster-tools
-	testbed/sandbox.sh $(RUN) -m testbed.bench $(ARGS)
+	testbed/sandbox.sh $(RUN) -m testbed.bench
+	$(RUN) -m testbed.reactions
 
 cluster-tools: .venv/dev
 	testbed/install-cluster-tools.sh

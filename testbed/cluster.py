@@ -8,6 +8,7 @@ from __future__ import annotations
 import http.client
 import json
 import os
+import select
 import signal
 import ssl
 import threading
@@ -75,6 +76,8 @@ class Client:
         """The reply; empty if the server is down or the object is missing."""
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         with self._lock:
+            if self._connection.sock and select.select([self._connection.sock], [], [], 0)[0]:
+                self._connection.close()  # the server has closed its end
             try:
                 content = None if body is None else json.dumps(body).encode()
                 self._connection.request(method, path, content, {**self._headers, "Content-Type": kind})

@@ -30,7 +30,7 @@ class Kubelet:
         self.devices: dict[str, str] = {}
         self.started_at = self.listed_at = 0.0
         self.held: dict[tuple[str, str], dict[str, list[str]]] = {}  # namespace and name -> container -> IDs
-        self.allocate_seconds = 0.0  # of the last call
+        self.allocate_seconds = self.prefer_seconds = 0.0  # of the last calls
         self.plugin: Any = None
         self._server: Any = None
         self._channels: list[grpc.Channel] = []
@@ -106,7 +106,7 @@ class Kubelet:
         finally:
             self.allocate_seconds = time.perf_counter() - started
 
-    def _choose(self, count: int, reused: list[str]) -> list[str]:
+    def choose(self, count: int, reused: list[str]) -> list[str]:
         taken = {device for containers in self.held.values() for ids in containers.values() for device in ids}
         available = [device for device in self.healthy() if device not in taken]
         if len(reused) >= count:
@@ -115,10 +115,12 @@ class Kubelet:
             raise AdmissionError("no healthy devices present")
         wish = pb.PreferredAllocationRequest()
         wish.container_requests.add(available_deviceIDs=available, must_include_deviceIDs=reused, allocation_size=count)
+        started = time.perf_counter()
         try:
             preferred = self.plugin.GetPreferredAllocation(wish, timeout=60).container_responses[0].deviceIDs
         except (grpc.RpcError, ValueError) as error:
             raise AdmissionError(error) from error
+        self.prefer_seconds = time.perf_counter() - started
         return list(dict.fromkeys([*reused, *preferred, *reversed(available)]))[:count]
 
     def admit(self, pod: Json) -> dict[str, Any]:
@@ -128,7 +130,7 @@ class Kubelet:
         try:
             for container in pod["spec"].get("initContainers", []) + pod["spec"]["containers"]:
                 if count := int(container.get("resources", {}).get("limits", {}).get(resource, 0)):
-                    ids = self._choose(count, reusable)
+                    ids = self.choose(count, reusable)
                     replies[container["name"]] = self.allocate(ids)
                     reusable = [device for device in reusable if device not in ids]
                     if container in pod["spec"]["containers"] or container.get("restartPolicy") == "Always":

@@ -41,7 +41,7 @@ class Process:
     """A child process with its output in a file. Owns that process."""
 
     def __init__(self, command: Sequence[str], log_file: Path, environment: Mapping[str, str] | None = None) -> None:
-        self._log_file = log_file
+        self._log_file, self.started_at = log_file, time.monotonic()
         with log_file.open("wb") as output:
             self.popen = subprocess.Popen(
                 command, env=environment, cwd=log_file.parent, stdin=subprocess.DEVNULL, stdout=output, stderr=output

@@ -77,18 +77,27 @@ def test_pods_that_arrive_together_get_their_own_slices(rig):
         assert rig.kubelet.held["default", name]["c0"][0].startswith(rig.driver.uuid(n // 2))
 
 
-def test_one_container_costs_five_requests_on_kept_connections(rig):
+def test_one_container_costs_four_requests_on_kept_connections(rig):
     rig.start()
     rig.api.requests.clear()
     rig.run("job", rig.ask(1))
     assert [re.sub(r"\?.*(resourceVersion=0)", r" \1", request) for request in rig.api.requests] == [
-        "GET /api/v1/pods resourceVersion=0",
         "GET /api/v1/pods resourceVersion=0",
         "PATCH /api/v1/namespaces/default/pods/job",
         "GET /api/v1/nodes/npu-node-a",
         "PATCH /api/v1/nodes/npu-node-a",
     ]
     assert len(rig.api.connections) <= 2
+
+
+def test_advice_for_one_pod_is_not_used_for_another(rig):
+    rig.start()
+    rig.book("abandoned", rig.ask(1), lock=False)
+    rig.kubelet.held = {("default", "abandoned"): {}}
+    assert rig.kubelet.choose(1, [])[0].startswith(rig.driver.uuid(1))
+    rig.book("next", rig.ask(2), lock=False)
+    rig.kubelet.held = {("default", "next"): {}}
+    assert dict(rig.kubelet.allocate(rig.kubelet.healthy()[-1:]).envs) == {"ASCEND_VISIBLE_DEVICES": "2"}
 
 
 def test_stale_cache_and_concurrent_edits_cause_no_wrong_slice(rig):

@@ -42,6 +42,16 @@ def test_soft_slice_gets_the_go_plugins_mounts_and_its_folder_goes_with_the_pod(
     assert (rig.assets / "libvnpu.so").exists()
 
 
+def test_soft_slice_whose_folder_cannot_be_made_is_refused_and_settled(rig):
+    rig.enable_soft_slicing()
+    rig.start()
+    (rig.host / HOME / "containers").touch()
+    with pytest.raises(AdmissionError, match="pod default/job: cannot make the soft slice's folder"):
+        rig.run("job", rig.ask(0, quota_mib=1000), rig.ask(1))
+    until(lambda: not rig.lock())
+    assert rig.api.pod_annotations("job")["hami.io/bind-phase"] == "failed"
+
+
 def test_library_is_staged_by_rename_and_soft_slicing_follows_its_presence(rig):
     rig.configure_node(hami_vnpu_core=True)
     daemon, staged = rig.start(), rig.host / HOME / "libvnpu.so"

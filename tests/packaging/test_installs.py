@@ -1,0 +1,124 @@
+"""Each way to install the program gives one that serves a pod. These tests download packages."""
+
+import glob
+import os
+import re
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from ascend_device_plugin import __version__
+from testbed.driver import PROJECT
+from testbed.process import run, until
+
+PROGRAM = ["ascend_device_plugin.py", "deviceplugin_pb2.py", "deviceplugin_pb2_grpc.py"]
+OLDEST = [
+    f"{name}=={floor}"
+    for name, floor in re.findall(r'"(grpcio|protobuf|PyYAML)>=([\d.]+)"', (PROJECT / "pyproject.toml").read_text())
+]
+NO_INDEX = {"PATH": os.environ["PATH"], "PIP_CONFIG_FILE": os.devnull}
+
+
+def find_python(version):
+    """One that is installed, else one from conda-forge. A version of "3" means the newest there."""
+    own = PROJECT / f"build/python-{version}"
+    for path in [
+        shutil.which(f"python{version}"),
+        *glob.glob(os.path.expanduser(f"~/.pyenv/versions/{version}.*/bin/python")),
+    ]:
+        if path and version != "3" and os.system(f"{path} -c '' 2> /dev/null") == 0:
+            return path
+    if not own.exists():
+        conda = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
+        assert conda, f"install Python {version}, or micromamba to fetch it"
+        run(conda, "create", "-y", "-q", "-p", own, "--override-channels", "-c", "conda-forge", f"python={version}")
+    return own / "bin/python"
+
+
+def make_environment(folder, python, *requirements, **options):
+    run(python, "-m", "venv", folder / "venv")
+    run(folder / "venv/bin/pip", "install", *requirements, cwd=folder, **options)
+    return folder / "venv/bin"
+
+
+def assert_serves_a_pod(rig, *command):
+    rig.command = [str(word) for word in command]
+    del rig.environment["PYTHONPATH"], rig.environment["LD_LIBRARY_PATH"]
+    daemon = rig.start_with_metrics()
+    rig.kubelet.restart()
+    daemon.wait_for_log("registered.*(\n.*)+registered")
+    until(rig.kubelet.healthy)
+    expected = [{"ASCEND_VISIBLE_DEVICES": "3", "ASCEND_VNPU_SPECS": "vir05_1c_16g"}]
+    assert rig.run("job", rig.ask(3, template="vir05_1c_16g")) == expected
+    assert rig.scrape("hami_vgpu_memory_limit_bytes") == [16384 << 20]
+    rig.spawn("--check").wait_for_log("ok   config")
+    assert daemon.stop() == 0
+
+
+@pytest.mark.parametrize(
+    ("python", "packages"), [("3.9", OLDEST), ("3", ["grpcio", "protobuf", "PyYAML"])], ids=["oldest", "newest"]
+)
+def test_three_files_beside_three_packages(rig, tmp_path, python, packages):
+    assert len(packages) == 3
+    tools = make_environment(tmp_path, find_python(python), "--only-binary=grpcio,protobuf", *packages)
+    print(run(tools / "python", "--version"), run(tools / "pip", "freeze"))
+    for name in PROGRAM:
+        shutil.copy(PROJECT / name, tmp_path)
+    assert_serves_a_pod(rig, tools / "python", tmp_path / PROGRAM[0])
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_pip_install_gives_the_command(rig, tmp_path, source):
+    requirement = f"git+file://{PROJECT}"
+    if source == "wheel":
+        run("git", "clone", PROJECT, tmp_path / "clone")
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, tmp_path / "clone")
+        requirement = tmp_path / f"ascend_device_plugin-{__version__}-py3-none-any.whl"
+    command = make_environment(tmp_path, sys.executable, requirement) / "ascend-device-plugin"
+    assert run(command, "--version", cwd="/") == f"version: {__version__}\n"
+    assert_serves_a_pod(rig, command)
+
+
+def unpack_bundle(architecture, folder):
+    name = f"ascend-device-plugin-{__version__}-{architecture}"
+    run("make", f"bundle-{architecture}", cwd=PROJECT)
+    run("tar", "-xzf", PROJECT / f"dist/{name}.tar.gz", cwd=folder)
+    checked = run("sha256sum", "--check", "SHA256SUMS", cwd=folder / name)
+    assert all(f"./{file}: OK" in checked for file in [*PROGRAM, "config.yaml", "daemonset.yaml", "Dockerfile"])
+    return folder / name
+
+
+def test_amd64_bundle_installs_and_runs_with_no_network(rig, tmp_path):
+    bundle = unpack_bundle("amd64", tmp_path)
+    run(sys.executable, "-m", "venv", bundle / "venv")
+    offline = ["unshare", "--map-root-user", "--net"]
+    install = ["venv/bin/pip", "install", "--no-index", "--find-links=wheels", "-r", "requirements.txt"]
+    run(*offline, *install, cwd=bundle, env=NO_INDEX)
+    assert run(*offline, "venv/bin/python", PROGRAM[0], "--version", cwd=bundle) == f"version: {__version__}\n"
+    assert_serves_a_pod(rig, bundle / "venv/bin/python", bundle / PROGRAM[0])
+
+
+def test_arm64_bundle_has_every_wheel_for_every_python(tmp_path):
+    bundle = unpack_bundle("arm64", tmp_path)
+    for minor in range(9, 15):
+        target = ["--platform=manylinux2014_aarch64", f"--python-version=3.{minor}", "--only-binary=:all:"]
+        sources = ["--no-index", "--find-links=wheels", "-r", "requirements.txt"]
+        run(
+            sys.executable, "-m", "pip", "download", *target, *sources, "-d", tmp_path / "got", cwd=bundle, env=NO_INDEX
+        )
+    machines = set()
+    for wheel in map(zipfile.ZipFile, (bundle / "wheels").iterdir()):
+        machines |= {wheel.read(name)[18] for name in wheel.namelist() if name.endswith(".so")}
+    assert machines == {0xB7}  # ELF's number for AArch64
+
+
+def test_generated_modules_are_those_of_the_proto_file(tmp_path):
+    for name in ("Makefile", "deviceplugin.proto", PROGRAM[0]):
+        shutil.copy(PROJECT / name, tmp_path)
+    run("make", "proto", f"PYTHON={find_python('3.9')}", cwd=tmp_path)
+    assert [Path(tmp_path, name).read_text() for name in PROGRAM[1:]] == [
+        (PROJECT / name).read_text() for name in PROGRAM[1:]
+    ]
