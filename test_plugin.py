@@ -97,9 +97,9 @@ def test_node_entry_overrides_the_device_config():
     nodes = (DATA / "node-config.yaml").read_text()
     devices = (DATA / "mapping.yaml").read_text().replace("hamiVnpuCore: false", "hamiVnpuCore: true")
     a, b, c = (load_config(devices, nodes, f"npu-node-{letter}") for letter in "abc")
-    assert (a.soft, a.slots, a.warning) == (True, 8, "")
+    assert (a.soft, a.slots, a.warnings) == (True, 8, ())
     assert (b.soft, b.hidden_cards, b.hidden_uuids) == (False, (4,), ("0A1B2C3D-4E5F6071-8293A4B5-C6D7E8F9-00C0FFEE",))
-    assert "nodes[1].hami-vnpu-core is not set, which means false and overrides hamiVnpuCore: true" in b.warning
+    assert "nodes[1].hami-vnpu-core is not set, which means false and overrides hamiVnpuCore: true" in b.warnings[0]
     assert (c.soft, c.slots) == (True, 0)
     assert "vDeviceCount = 8 (nodes.yaml: nodes[0].vDeviceCount)" in a.origins
     assert "soft slicing = true (devices.yaml: vnpus.hamiVnpuCore)" in c.origins
@@ -109,6 +109,17 @@ def test_node_entry_overrides_the_device_config():
 def test_wrong_node_setting_is_refused(text):
     with pytest.raises(plugin.PluginError, match=re.escape(f"nodes.yaml: nodes[0].{text.partition(':')[0]} is")):
         load_config(nodes=node_entry(text))
+
+
+def test_slips_that_would_drop_a_filter_are_not_silent():
+    with pytest.raises(plugin.PluginError, match="nodes.yaml: nodes is missing"):
+        load_config(nodes="node: [{name: npu-node-a}]")
+    config = load_config(nodes="nodes: [{name: \u201cnpu-node-a\u201d, index: [1], filterDevices: {index: [0, 2]}}]")
+    assert plugin.list_config_warnings(config, [plugin.Status(chip(0))]) == [
+        "nodes.yaml: nodes[0].index is not a setting; check its spelling and indent",
+        "filterDevices has 2, which matches no chip; index is a card ID, here one of [0]",
+    ]
+    assert load_config(nodes="# none yet\nnodes:").hidden_cards == ()
 
 
 # --- Chips ---
@@ -204,6 +215,12 @@ SLICE = Ask(["U0"], "vir05_1c_16g")
 OWN_TEMPLATE = {"name": "ASCEND_VNPU_SPECS", "value": "vir05_1c_16g"}
 
 
+def with_env_from(ask):
+    result = pod("env-from", ask)
+    result.spec["containers"][0]["envFrom"] = [{"configMapRef": {"name": "settings"}}]
+    return result
+
+
 def in_state(state):
     return {"phase": "Running", "containerStatuses": [{"name": "c0", "state": state, "restartCount": 0}]}
 
@@ -217,6 +234,10 @@ def in_state(state):
         (pod("init", SLICE._replace(init=True), Ask([])), False),
         (pod("unbooked", SLICE, booked=False), False),
         (pod("own-env", spec={"containers": [{"name": "c", "env": [OWN_TEMPLATE]}]}), False),
+        (with_env_from(Ask(["U1"], "vir05_1c_16g")), False),
+        (with_env_from(Ask(["U0"])), False),
+        (with_env_from(Ask(["U1"], "vir10_3c_32g")), True),
+        (pod("renamed", spec={"containers": [{"name": "c", "resources": {"limits": {"huawei.com/npu": 1}}}]}), False),
         (pod("no-image", SLICE, status=in_state({"waiting": {"reason": "ImagePullBackOff"}})), True),
         (pod("crashing", SLICE, status=in_state({"waiting": {"reason": "CrashLoopBackOff"}})), True),
         (pod("finished", SLICE, status={"phase": "Succeeded"}), True),

@@ -100,6 +100,15 @@ def test_advice_for_one_pod_is_not_used_for_another(rig):
     assert dict(rig.kubelet.allocate(rig.kubelet.healthy()[-1:]).envs) == {"ASCEND_VISIBLE_DEVICES": "2"}
 
 
+def test_older_pod_that_looks_unserved_takes_no_call_from_one_that_the_cache_lacks(rig):
+    rig.start()
+    rig.book("old", rig.ask(1), lock=False)
+    rig.api.update(rig.api.pod_path("old"), {"status": {"containerStatuses": []}})
+    rig.kubelet.held["default", "old"] = {}
+    rig.api.stale_cache = dict(rig.api.objects)
+    assert rig.run("new", rig.ask(2)) == [{"ASCEND_VISIBLE_DEVICES": "2"}]
+
+
 def test_stale_cache_and_concurrent_edits_cause_no_wrong_slice(rig):
     rig.start()
     rig.api.stale_cache = dict(rig.api.objects)

@@ -66,7 +66,7 @@ def test_dead_locks_are_released_after_a_grace_and_by_compare_and_swap(make_rig)
 
 def test_allocate_rides_out_each_kind_of_error(rig):
     rig.start_with_metrics()
-    faults = [Fault(match, times=2, status=s) for s in (401, 429, 500, 503) for match in ("GET", "PATCH")]
+    faults = [Fault(match, times=2, status=s) for s in (401, 403, 429, 500, 503) for match in ("GET", "PATCH")]
     faults += [Fault("PATCH .*/pods/", times=2, status=409), Fault("/nodes/", times=3, status=500)]
     faults += [Fault("PATCH .*/pods/", times=2, lose_reply=True), Fault("PATCH .*/nodes/", lose_reply=True)]
     for number, fault in enumerate(faults):
@@ -76,6 +76,26 @@ def test_allocate_rides_out_each_kind_of_error(rig):
         assert fault.times == 0
         rig.delete(f"job-{number}")
     assert rig.scrape("ascend_device_plugin_api_errors_total", code=503) == [4]
+
+
+@pytest.mark.slow
+def test_lock_of_a_pod_deleted_during_its_call_goes(rig):
+    rig.start()
+    rig.api.faults.append(Fault("PATCH .*/pods/", before=lambda: rig.api.delete_pod("job")))
+    with pytest.raises(AdmissionError):
+        rig.kubelet.admit(rig.book("job", rig.ask(1)))
+    assert "its pod is gone" in until(lambda: rig.api.events("DeadLockReleased"))[0]
+
+
+def test_without_pod_resources_a_pod_that_failed_unnamed_passes_its_slice_to_no_other(make_rig):
+    rig = make_rig(pod_resources=False)
+    rig.start()
+    first, second = (rig.book(name, rig.ask(n), lock=False) for n, name in enumerate("ab"))
+    rig.api.faults.append(Fault("GET /api/v1/pods", times=2, status=400))
+    with pytest.raises(AdmissionError):
+        rig.kubelet.admit(first)
+    threading.Timer(2, rig.api.update, [rig.api.pod_path("a"), {"status": {"phase": "Failed"}}]).start()
+    assert dict(rig.admit(second)["c0"].envs) == {"ASCEND_VISIBLE_DEVICES": "1"}
 
 
 def test_retry_after_is_honoured(rig):

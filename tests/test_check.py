@@ -19,11 +19,12 @@ def set_allocatable(rig, count):
 
 
 def test_sound_node_passes_with_no_further_flags_and_nothing_is_written(rig):
+    rig.environment["ASCEND_DOCKER_RUNTIME"] = "True"
     rig.start()
     rig.run("job", rig.ask(2, template="vir05_1c_16g"))
     set_allocatable(rig, 32)
     rig.api.annotate_node({"hami.io/node-handshake-Ascend910B3": "Requesting_2026-03-02 10:00:00"})
-    rig.environment["ASCEND_DOCKER_RUNTIME"] = "True"
+    del rig.environment["ASCEND_DOCKER_RUNTIME"], rig.environment["NODE_NAME"]  # only the daemon has these
     objects = dict(rig.api.objects)
     row = f"2 +2/0 +2 +910B3 +{rig.driver.uuid(2)} +healthy +3002/65536 +1/4 +default/job/c0:vir05_1c_16g$"
     output = check(rig.spawn("--check"), 0, row)
@@ -97,7 +98,9 @@ def test_hung_driver_and_api_are_named_and_the_rest_is_still_checked(rig):
     rig.driver.set(2, hang="all")
     rig.api.faults.append(Fault(times=float("inf"), delay=60))
     patterns = ["fail driver: card 2 device 0: no answer", "fail api: no answer", "warn pods: cannot check"]
-    check(rig.launch("--check"), 1, *patterns, "warn soft slicing: .*there is no .*libvnpu.so")
+    check(
+        rig.launch("--check"), 1, *patterns, r"0 .* healthy .* \? +\?$", "warn soft slicing: .*there is no .*libvnpu.so"
+    )
 
 
 def test_missing_driver_and_credentials_are_named(rig):

@@ -22,6 +22,7 @@ SAVED = {
     "utf-16-no-bom": COMMENTED.encode("utf-16-le"),
     "cp1252": ("# caf\xe9\n" + CLEAN).encode("cp1252"),
     "full-width": CLEAN.replace(": ", "：").replace("  ", "\xa0\xa0").encode(),
+    "wide-colon-in-text": ("note: see\uff1a \u201cthe wiki\u201d\n" + CLEAN).encode(),
     "upper-keys": re.sub(r"\w+:", lambda key: key[0].upper(), CLEAN).encode(),
     "quoted-numbers": re.sub(r": (\d+)\b", r': "\1"', CLEAN).encode(),
     "configmap": (MANIFEST % "device-config.yaml").encode(),
@@ -55,7 +56,7 @@ def test_go_plugins_flags_are_accepted_and_the_driver_is_found_without_a_library
     flags = "-hw_loglevel -1 --v=4 -report_time_offset 1 --check_idle_vnpu_interval=60 -node_name npu-node-a "
     flags += "--vmodule a=1 -log_dir= -log_file x -log_file_max_size 1 -log_backtrace_at :0 -stderrthreshold INFO "
     flags += "-alsologtostderrthreshold 2 -logtostderr -alsologtostderr=false -add_dir_header -one_output "
-    flags += "-skip_headers=1 -skip_log_headers -legacy_stderr_threshold_behavior=F positional --ignored-from-here"
+    flags += "-skip_headers=1 -skip_log_headers -legacy_stderr_threshold_behavior=F"
     del rig.environment["LD_LIBRARY_PATH"], rig.environment["NODE_NAME"], rig.environment["PYTHONPATH"]
     rig.command = SCRIPT
     assert "WARNING" not in rig.start(*flags.split()).log()
@@ -77,6 +78,11 @@ def test_go_plugins_flags_are_accepted_and_the_driver_is_found_without_a_library
 def test_exit_code_and_message(capsys, arguments, code, output):
     assert plugin.main(arguments.split()) == code
     assert output in "".join(capsys.readouterr())
+
+
+def test_words_after_the_flags_are_ignored_as_in_go_but_named(capsys):
+    assert plugin.main(["--pass_device_specs", "false", "--v=4"]) == 2
+    assert "ignoring 'false --v=4'" in capsys.readouterr().err
 
 
 def remove_driver(rig):

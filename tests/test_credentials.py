@@ -62,6 +62,7 @@ def test_server_with_another_authority_is_not_trusted(rig):
     ("user", "complaint"),
     [
         ({"exec": {"command": "aws"}}, "exec is a credential plugin, which is not supported; use a token"),
+        ({"tokenFile": "absent"}, "absent: No such file"),
         ({"client-certificate-data": "c2VjcmV0"}, "unusable server, certificate or key"),
     ],
 )

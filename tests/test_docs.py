@@ -37,7 +37,7 @@ def test_event_reasons():
 
 def test_outcomes():
     outcomes = set(re.findall(r'(?:Refusal\(\s*|outcome, message = )"(\w+)"', SOURCE))
-    assert len(outcomes) > 5
+    assert {"granted", *outcomes} == set(plugin.OUTCOMES)
     assert outcomes <= quoted("troubleshooting.md", r"\w+")
 
 

@@ -24,6 +24,15 @@ def test_sick_lost_and_mute_chips_are_fenced_and_offered_again(rig):
     assert len(rig.api.events("ChipFenced")) == 3
 
 
+@pytest.mark.slow
+def test_events_of_a_chip_that_fails_again_and_again_are_few_and_end_on_fenced(rig):
+    rig.start()
+    for health in (2, 0, 2, 0, 2):
+        rig.driver.set(0, health=health)
+        until(lambda health=health: rig.offer(0) == (FENCED if health else HEALTHY))
+    assert stays(lambda: [len(rig.api.events(reason)) for reason in ("ChipFenced", "ChipRecovered")] == [2, 1], 0.5)
+
+
 def test_flapping_chip_stays_fenced_without_flooding_the_api(rig):
     rig.start()
     rig.driver.set(0, health=2)
@@ -79,6 +88,26 @@ def test_chip_that_was_down_at_init_is_picked_up(make_rig, preset, late):
     until(lambda: all(rig.offer(n)[:2] == ({"Healthy"}, True) for n in rig.driver.chips))
     assert rig.run("job", rig.ask(7, late)) == [{"ASCEND_VISIBLE_DEVICES": f"7,{late}"}]
     assert "overlap" not in rig.driver.log()
+
+
+def test_chip_that_drops_during_an_init_does_not_shift_its_neighbours_ids(rig):
+    rig.driver.set_driver(init_ms=1000)
+    rig.launch()
+    until(rig.driver.log)
+    assert stays(lambda: not rig.report(), 0.2)
+    rig.driver.set(2, down=1)
+    until(lambda: rig.offer(4) == HEALTHY)
+    assert rig.run("job", rig.ask(4, 7)) == [{"ASCEND_VISIBLE_DEVICES": "4,7"}]
+
+
+@pytest.mark.slow
+def test_slow_init_fences_no_chip(rig):
+    rig.driver.set(7, down=1)
+    daemon = rig.start()
+    rig.driver.set_driver(init_ms=9000)
+    rig.driver.set(7, down=0)
+    until(lambda: rig.offer(7) == HEALTHY, 60)
+    assert "fenced" not in daemon.log()
 
 
 def test_chip_that_drops_out_of_a_later_init_stays_listed_and_modules_stay_paired(make_rig):

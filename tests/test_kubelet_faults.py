@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -41,6 +42,24 @@ def test_registers_again_after_every_mishap_and_leaks_nothing(rig):
     assert all(footprints[-1][figure] <= footprints[0][figure] + 6 for figure in ("threads", "descriptors"))
     assert sorted(path.name for path in rig.kubelet.folder.iterdir()) == ["Ascend910B3.sock", "kubelet.sock"]
     assert daemon.stop(signal.SIGQUIT) == 0
+
+
+def test_kubelet_that_restarts_during_a_call_gets_the_same_answer_again(rig):
+    rig.start()
+    pod = rig.book("job", rig.ask(3), rig.ask(4))
+    rig.api.faults.append(Fault("PATCH .*/pods/", after=lambda: (rig.kubelet.restart(), time.sleep(0.3))))
+    with pytest.raises(AdmissionError):
+        rig.kubelet.admit(pod)
+    wait_for_registration(rig, 2)
+    assert [reply.envs["ASCEND_VISIBLE_DEVICES"] for reply in rig.admit(pod).values()] == ["3", "4"]
+
+
+@pytest.mark.slow
+def test_registration_that_no_stream_follows_is_repeated(rig, monkeypatch):
+    monkeypatch.setattr(rig.kubelet, "_watch", lambda *_: monkeypatch.undo())
+    rig.launch()
+    wait_for_registration(rig, 2)
+    assert len(rig.kubelet.registrations) == 2
 
 
 @pytest.mark.parametrize("leaver", [0, 1], ids=["old-exits", "new-exits"])

@@ -6,6 +6,7 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+from testbed.apiserver import Fault
 from testbed.driver import PRESETS
 from testbed.process import until
 from testbed.rig import fetch, find_free_port
@@ -85,6 +86,17 @@ def test_floods_and_slow_clients_cost_no_threads_and_no_requests(rig):
         assert daemon.footprint()["threads"] <= threads + 16
     assert sum("GET /api/v1/pods" in request and "Pending" not in request for request in rig.api.requests) <= 4
     assert status_of(rig, "/other") == 404
+
+
+def test_idle_clients_do_not_cut_off_a_scrape_that_waits_for_the_api(rig):
+    rig.start_with_metrics()
+    rig.api.faults.append(Fault("GET /api/v1/pods", delay=1))
+    with ExitStack() as clients, ThreadPoolExecutor() as pool:
+        scrape = pool.submit(rig.scrape, "ascend_device_plugin_allocations_total", outcome="no_slot")
+        until(lambda: rig.api.faults[0].times == 0)
+        for _ in range(20):
+            clients.enter_context(socket.create_connection(rig.metrics_address.split(":")))
+        assert scrape.result() == [0]
 
 
 def test_probes_tell_alive_from_ready_and_a_port_in_use_stops_nothing(rig):

@@ -49,3 +49,4 @@ def test_broken_edit_is_reported_once_and_the_last_good_config_stays(rig):
     until(lambda: not any("Ascend910B3" in key for key in rig.api.node_annotations()))
     assert rig.run("job", rig.ask(1)) == [{"ASCEND_VISIBLE_DEVICES": "1"}]
     assert len(rig.api.events("ConfigRejected")) == 2
+    daemon.wait_for_log("32 device IDs are taken from the kubelet")

@@ -112,13 +112,24 @@ def test_changed_restart_count_and_failed_lists_start_the_sweeps_again(rig):
         status = {"name": "c0", "state": {"waiting": {"reason": "CrashLoopBackOff"}}, "restartCount": count_lists(rig)}
         rig.api.update(rig.api.pod_path("crashing"), {"status": {"containerStatuses": [status]}})
 
-    faults = [Fault("GET /api/v1/pods", times=3, before=crash), Fault("GET /api/v1/pods", status=403)]
+    faults = [Fault("GET /api/v1/pods", times=3, before=crash), Fault("GET /api/v1/pods", status=400)]
     rig.api.requests.clear()
     rig.api.faults += faults
     rig.driver.create_vnpu(0, SMALL)
     until(lambda: not rig.driver.vnpus())
     assert count_lists(rig) == 3 + 1 + 2
     daemon.wait_for_log("destroying nothing, since pods cannot be listed")
+
+
+def test_force_deleted_pod_keeps_its_vnpu_even_while_the_kubelet_is_down(rig):
+    daemon = rig.start("--check_idle_vnpu_interval=1")
+    rig.run("job", rig.ask(0, template=SMALL))
+    vnpu = rig.driver.create_vnpu(0, SMALL)
+    rig.api.delete_pod("job")
+    daemon.wait_for_log("ambiguous while default/job")
+    rig.kubelet.stop()
+    daemon.wait_for_log("destroying nothing.*the kubelet does not answer")
+    assert stays(lambda: rig.driver.vnpus() == {vnpu}, 2.5)
 
 
 @pytest.mark.parametrize(("interval", "used"), [(0, 0), (1, 1)], ids=["turned-off", "none-unbound"])
