@@ -14,7 +14,7 @@ from testbed.process import until
 from testbed.rig import Rig
 from testbed.scheduler import Ask
 
-GROWTH_ALLOWED = {"rss_mib": 4, "threads": 8, "descriptors": 8}
+GROWTH_ALLOWED = {"rss_mib": 4, "threads": 8, "descriptors": 4}
 
 
 class Soak:
