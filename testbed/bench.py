@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from statistics import median, quantiles
 
 from testbed.cluster import PODS_PATH, Client, Cluster
@@ -20,7 +21,8 @@ from testbed.rig import NODE, fetch
 from testbed.scheduler import LOCK, Json, format_lock
 
 PENDING = f"/api/v1/pods?fieldSelector=spec.nodeName%3D{NODE}%2Cstatus.phase%3DPending&resourceVersion=0"
-IMPORTS = "import os, grpc, yaml, google.protobuf.descriptor_pool; os._exit(0)"
+IMPORTS = "import os, time, grpc, yaml, google.protobuf.descriptor_pool, google.protobuf.internal.builder"
+IDLE_SERVER = f"{IMPORTS}, concurrent.futures as f; s = grpc.server(f.ThreadPoolExecutor()); s.start(); time.sleep(1e6)"
 
 
 def time_ms(action: Callable[[], object]) -> float:
@@ -46,9 +48,20 @@ def time_burst(cluster: Cluster) -> None:
             cluster.book(f"burst-{number}", cluster.driver.ask(number // 4, template="vir05_1c_16g"))
         until(lambda: LOCK not in cluster.annotations(), every=0.005)
 
-    print(f"burst of 32 pods, first lock to last release: {time_ms(burst) / 1000:.2f} s")
+    def is_admitted(name: str) -> bool:
+        return name in cluster.list_device_ids()
+
+    def plain_burst() -> None:
+        for name in (f"plain-{number}" for number in range(32)):
+            cluster.book(name, cluster.driver.ask())
+            until(partial(is_admitted, name), every=0.015)
+            cluster.annotate({LOCK: None})
+
+    ours = time_ms(burst) / 1000
     phases = Counter(cluster.wait_for_pod(f"burst-{number}")["phase"] for number in range(32))
     requests = len(cluster.list_plugin_requests()) - earlier
+    cluster.delete_pods()
+    print(f"burst of 32 pods, first lock to last release: {ours:.1f} s, floor {time_ms(plain_burst) / 1000:.1f} s")
     print(f"  pods: {dict(phases)}; API requests a pod: {requests / 32:.2f}; warnings: {plugin.log().count('WARNING')}")
     cluster.reset()
 
@@ -60,6 +73,7 @@ class Bench:
         self.cluster, self.kubelet = cluster, Kubelet(cluster.folder / "stand-in")
         self.bare = Client(ssl.create_default_context(cafile=cluster.folder / "ca.pem"), cluster.create_plugin_token())
         self.kubelet.start()
+        self.idler = Process([sys.executable, "-c", IDLE_SERVER], cluster.folder / "idler")
 
     def launch(self, command: tuple[str, ...] = MODULE) -> tuple[Process, float]:
         """The daemon, and the milliseconds until the kubelet had its devices."""
@@ -71,15 +85,14 @@ class Bench:
         until(lambda: self.kubelet.devices)
         return plugin, 1000 * (self.kubelet.listed_at - plugin.started_at)
 
-    def time_start(self) -> None:
-        for name, command in (("from bytecode, as in the image", MODULE), ("as a script", SCRIPT)):
-            ours, floor = [], []
-            for _ in range(11):
-                floor.append(time_ms(lambda: run(sys.executable, "-c", IMPORTS)))
-                plugin, milliseconds = self.launch(command)
-                ours.append(milliseconds)
-                plugin.stop()
-            show(f"start to first device list, {name}", ours, floor)
+    def time_start(self, command: tuple[str, ...], name: str) -> None:
+        ours, floor = [], []
+        for _ in range(21):
+            floor.append(time_ms(lambda: run(sys.executable, "-c", f"{IMPORTS}; os._exit(0)")))
+            plugin, milliseconds = self.launch(command)
+            ours.append(milliseconds)
+            plugin.stop()
+        show(f"start to first device list, {name}", ours, floor)
 
     def book(self, name: str) -> Json:
         self.cluster.annotate({LOCK: format_lock(name)})
@@ -113,15 +126,17 @@ class Bench:
         print(f"reply to lock seen gone: {median(released):.1f} ms")
 
     def watch_idle(self, plugin: Process, seconds: int, scrape: bool) -> None:
-        before, earlier, scrapes = plugin.footprint(), len(self.cluster.list_plugin_requests()), []
+        before = [process.footprint() for process in (plugin, self.idler)]
+        earlier, scrapes = len(self.cluster.list_plugin_requests()), []
         for _ in range(seconds // 15):
             time.sleep(15)
             if scrape:
                 scrapes.append(time_ms(lambda: fetch("http://127.0.0.1:9395/metrics")))
-        after, requests = plugin.footprint(), self.cluster.list_plugin_requests()[earlier:]
-        cpu = 100 * (after["cpu_seconds"] - before["cpu_seconds"]) / seconds
-        state = f"scraped every 15 s in {median(scrapes):.0f} ms" if scrape else "not scraped"
-        print(f"idle for {seconds} s, {state}: {after['rss_mib']:.1f} MiB, {cpu:.2f}% of a core")
+        print(f"idle for {seconds} s,", f"scraped every 15 s in {median(scrapes):.0f} ms" if scrape else "not scraped")
+        for name, start, end in zip(("plugin", "floor"), before, (plugin.footprint(), self.idler.footprint())):
+            cpu = 100 * (end["cpu_seconds"] - start["cpu_seconds"]) / seconds
+            print(f"  {name}: {end['rss_mib']:.1f} MiB, {cpu:.2f}% of a core")
+        requests = self.cluster.list_plugin_requests()[earlier:]
         kinds = Counter(r["verb"] + " from cache" * ("resourceVersion=0" in r["requestURI"]) for r in requests)
         stamps = [r["stageTimestamp"] for r in requests if r["verb"] == "patch"]
         times = [datetime.strptime(stamp, "%Y-%m-%dT%H:%M:%S.%f%z").timestamp() for stamp in stamps]
@@ -149,7 +164,8 @@ def main() -> None:
     bench = Bench(cluster)
 
     print("\n8 chips")
-    bench.time_start()
+    bench.time_start(MODULE, "from bytecode")
+    bench.time_start(SCRIPT, "as a script")
     plugin, _ = bench.launch()
     bench.time_allocate(200)
     print(f"the node object has {len(json.dumps(cluster.node(), separators=(',', ':')))} bytes")
@@ -159,8 +175,9 @@ def main() -> None:
     for chips, pods in ((16, 100), (160, 1000)):
         plugin.stop()
         cluster.driver.plug_in(make_chip("910B3", n, n // 4, n % 4) for n in range(chips))
-        plugin, milliseconds = bench.launch()
-        print(f"\n{chips} chips, {pods} pods\nstart to first device list: {milliseconds:.0f} ms")
+        print(f"\n{chips} chips, {pods} pods")
+        bench.time_start(MODULE, "from bytecode")
+        plugin, _ = bench.launch()
         bench.fill_node(pods)
         bench.time_allocate(50)
         bench.watch_idle(plugin, 45, scrape=True)

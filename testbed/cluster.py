@@ -17,8 +17,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import grpc
 import trustme
 
+import deviceplugin_pb2 as pb
 from testbed.apiserver import format_kubeconfig, inline_certificate
 from testbed.driver import PROJECT, Driver
 from testbed.images import Images
@@ -210,6 +212,13 @@ class Cluster:
 
     def pod(self, name: str) -> Json:
         return self.api("GET", f"{PODS_PATH}/{name}")
+
+    def list_device_ids(self) -> dict[str, list[str]]:
+        """Of each pod that the kubelet has admitted."""
+        with grpc.insecure_channel("unix:/var/lib/kubelet/pod-resources/kubelet.sock") as channel:
+            call: Any = channel.unary_unary("/v1.PodResourcesLister/List", None, pb.ListPodResourcesResponse.FromString)
+            pods = call(b"").pod_resources
+        return {pod.name: [i for c in pod.containers for d in c.devices for i in d.device_ids] for pod in pods}
 
     def make_pod(self, name: str, *asks: Ask, **options: Any) -> Json:
         return make_pod(name, NODE, parse_register(self.annotations())[0]["type"], asks, **options)

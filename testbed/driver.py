@@ -84,6 +84,7 @@ class Driver:
         shutil.rmtree(self.state, ignore_errors=True)
         self.state.mkdir(parents=True)
         self.chips = {chip["physical_id"]: dict(chip) for chip in chips}
+        self._write("board", {"last_chip": max(self.chips, default=0)})
         for physical_id in self.chips:
             self.set(physical_id)
 

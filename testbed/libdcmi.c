@@ -1,6 +1,7 @@
 /* A simulated libdcmi.so. Its state is a folder of text files, read on every call, so it can change at any time.
  *
  *   driver        settings of the driver as a whole
+ *   board         the highest physical ID
  *   chip<N>       the chip with physical ID N
  *   share<N>      exists while that chip has device-share on
  *   vnpu<ID>      a vNPU
@@ -137,7 +138,8 @@ int dcmi_get_device_logic_id(int *logic, int card, int device) {
 /* Asks "the kernel", not the snapshot. */
 int dcmi_get_device_phyid_from_logicid(unsigned logic, unsigned *physical) {
     if (initializing) record("overlap", DRIVER);
-    for (*physical = 0; *physical < MAX_CHIPS; ++*physical)
+    unsigned last = number("board", DRIVER, "last_chip");
+    for (*physical = 0; *physical <= last; ++*physical)
         if (exists("chip", *physical) && !number("chip", *physical, "down") && !logic--) return 0;
     return NO_DEVICE;
 }

@@ -6,9 +6,6 @@ import shutil
 import stat
 from pathlib import Path
 
-import grpc
-
-import deviceplugin_pb2 as pb
 from testbed.cluster import PODS_PATH
 from testbed.driver import PRESETS
 from testbed.process import until
@@ -51,12 +48,6 @@ def test_init_container_sidecar_and_plain_container(cluster):
     assert visible == ["0,1", "2", None, "3", "4,5"]
 
 
-def list_device_ids():
-    with grpc.insecure_channel("unix:/var/lib/kubelet/pod-resources/kubelet.sock") as channel:
-        reply = channel.unary_unary("/v1.PodResourcesLister/List", None, pb.ListPodResourcesResponse.FromString)(b"")
-    return {p.name: [i for c in p.containers for d in c.devices for i in d.device_ids] for p in reply.pod_resources}
-
-
 def test_sixteen_booked_and_four_stray_pods_at_once(cluster):
     serve(cluster)
     asks = [cluster.driver.ask(n // 2, template=[SMALL, LARGE][n % 2]) for n in range(16)]
@@ -70,7 +61,7 @@ def test_sixteen_booked_and_four_stray_pods_at_once(cluster):
             "ASCEND_VISIBLE_DEVICES": str(n // 2),
             "ASCEND_VNPU_SPECS": ask.template,
         }
-        assert list_device_ids()[f"pod-{n}"][0].startswith(ask.uuids[0])
+        assert cluster.list_device_ids()[f"pod-{n}"][0].startswith(ask.uuids[0])
     for n in range(4):
         status = cluster.wait_for_pod(f"stray-{n}")
         assert (status["phase"], status["reason"]) == ("Failed", "UnexpectedAdmissionError")
