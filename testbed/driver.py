@@ -43,16 +43,16 @@ PRESETS = {
 
 
 def build() -> Path:
-    """Compile the library once for each version of its source. Returns a folder laid out as the driver's."""
-    source = PROJECT / "testbed/libdcmi.c"
-    target = PROJECT / "build" / f"driver-{hashlib.sha1(source.read_bytes()).hexdigest()[:12]}"
+    """Compile the library, once for each source and $CC. Returns a folder laid out as the driver's."""
+    source, cc = PROJECT / "testbed/libdcmi.c", os.environ.get("CC", "cc")
+    target = PROJECT / "build" / f"driver-{hashlib.sha1(cc.encode() + source.read_bytes()).hexdigest()[:12]}"
     if not target.exists():
         target.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             common, driver = Path(scratch, "out/lib64/common"), Path(scratch, "out/lib64/driver")
             common.mkdir(parents=True)
             driver.mkdir()
-            compiler = [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-O2", "-Wall", "-Wextra"]
+            compiler = [*cc.split(), "-shared", "-fPIC", "-O2", "-Wall", "-Wextra"]
             helper = b"int securec_version(void) { return 1; }"
             subprocess.run([*compiler, "-o", f"{common}/libc_sec.so", "-xc", "-"], input=helper, check=True)
             subprocess.run([*compiler, "-o", f"{driver}/libdcmi.so", source, f"-L{common}", "-lc_sec"], check=True)

@@ -19,6 +19,8 @@ OLDEST = [
     f"{name}=={floor}"
     for name, floor in re.findall(r'"(grpcio|protobuf|PyYAML)>=([\d.]+)"', (PROJECT / "pyproject.toml").read_text())
 ]
+ARM64_TOOLS = ["qemu-aarch64-static", "aarch64-linux-gnu-gcc"]
+OFFLINE = ["--no-index", "--find-links=wheels", "-r", "requirements.txt"]
 NO_INDEX = {"PATH": os.environ["PATH"], "PIP_CONFIG_FILE": os.devnull}
 
 
@@ -44,9 +46,11 @@ def make_environment(folder, python, *requirements, **options):
     return folder / "venv/bin"
 
 
-def assert_serves_a_pod(rig, *command):
+def assert_serves_a_pod(rig, *command, find_driver=True):
     rig.command = [str(word) for word in command]
-    del rig.environment["PYTHONPATH"], rig.environment["LD_LIBRARY_PATH"]
+    del rig.environment["PYTHONPATH"]
+    if find_driver:  # by starting itself anew, which an emulated process cannot
+        del rig.environment["LD_LIBRARY_PATH"]
     daemon = rig.start_with_metrics()
     rig.kubelet.restart()
     daemon.wait_for_log("registered.*(\n.*)+registered")
@@ -54,7 +58,7 @@ def assert_serves_a_pod(rig, *command):
     expected = [{"ASCEND_VISIBLE_DEVICES": "3", "ASCEND_VNPU_SPECS": "vir05_1c_16g"}]
     assert rig.run("job", rig.ask(3, template="vir05_1c_16g")) == expected
     assert rig.scrape("hami_vgpu_memory_limit_bytes") == [16384 << 20]
-    rig.spawn("--check").wait_for_log("ok   config")
+    rig.launch("--check").wait_for_log("ok   config")
     assert daemon.stop() == 0
 
 
@@ -95,8 +99,7 @@ def test_amd64_bundle_installs_and_runs_with_no_network(rig, tmp_path):
     bundle = unpack_bundle("amd64", tmp_path)
     run(sys.executable, "-m", "venv", bundle / "venv")
     offline = ["unshare", "--map-root-user", "--net"]
-    install = ["venv/bin/pip", "install", "--no-index", "--find-links=wheels", "-r", "requirements.txt"]
-    run(*offline, *install, cwd=bundle, env=NO_INDEX)
+    run(*offline, "venv/bin/pip", "install", *OFFLINE, cwd=bundle, env=NO_INDEX)
     assert run(*offline, "venv/bin/python", PROGRAM[0], "--version", cwd=bundle) == f"version: {__version__}\n"
     assert_serves_a_pod(rig, bundle / "venv/bin/python", bundle / PROGRAM[0])
 
@@ -105,9 +108,8 @@ def test_arm64_bundle_has_every_wheel_for_every_python(tmp_path):
     bundle = unpack_bundle("arm64", tmp_path)
     for minor in range(9, 15):
         target = ["--platform=manylinux2014_aarch64", f"--python-version=3.{minor}", "--only-binary=:all:"]
-        sources = ["--no-index", "--find-links=wheels", "-r", "requirements.txt"]
         run(
-            sys.executable, "-m", "pip", "download", *target, *sources, "-d", tmp_path / "got", cwd=bundle, env=NO_INDEX
+            sys.executable, "-m", "pip", "download", *target, *OFFLINE, "-d", tmp_path / "got", cwd=bundle, env=NO_INDEX
         )
     machines = set()
     for wheel in map(zipfile.ZipFile, (bundle / "wheels").iterdir()):
@@ -122,3 +124,31 @@ def test_generated_modules_are_those_of_the_proto_file(tmp_path):
     assert [Path(tmp_path, name).read_text() for name in PROGRAM[1:]] == [
         (PROJECT / name).read_text() for name in PROGRAM[1:]
     ]
+
+
+def fetch_arm64_python(folder):
+    """Debian's, unpacked into a folder. The machine's own package lists are left alone."""
+    for name in ("state/lists/partial", "cache/archives/partial"):
+        (folder / name).mkdir(parents=True)
+    (folder / "status").touch()
+    settings = ["APT::Architecture=arm64", "APT::Architectures=arm64", f"Dir::State::status={folder}/status"]
+    settings += [f"Dir::State={folder}/state", f"Dir::Cache={folder}/cache", "APT::Sandbox::User=root"]
+    apt = ["apt-get", "-qq", *(f"-o{setting}" for setting in settings)]
+    run(*apt, "update")
+    run(*apt, "install", "--download-only", "--no-install-recommends", "python3", "libstdc++6")
+    for package in folder.glob("cache/archives/*.deb"):
+        run("dpkg", "-x", package, folder / "root")
+    return folder / "root"
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ARM64_TOOLS)), reason=f"needs Debian, {' and '.join(ARM64_TOOLS)}")
+def test_arm64_bundle_serves_a_pod_under_emulation(make_rig, tmp_path, monkeypatch):
+    bundle, root = unpack_bundle("arm64", tmp_path), fetch_arm64_python(tmp_path / "debian")
+    emulator, compiler = ARM64_TOOLS
+    python = [emulator, "-L", root, root / "usr/bin/python3"]
+    machine, version = run(*python, "-c", "import platform as p; print(p.machine(), p.python_version())").split()
+    assert machine == "aarch64"
+    target = ["--platform=manylinux2014_aarch64", f"--python-version={version}", "--only-binary=:all:", "--target=."]
+    run(sys.executable, "-m", "pip", "install", *target, *OFFLINE, cwd=bundle, env=NO_INDEX)
+    monkeypatch.setenv("CC", compiler)
+    assert_serves_a_pod(make_rig(), *python, bundle / PROGRAM[0], find_driver=False)
