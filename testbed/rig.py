@@ -36,11 +36,6 @@ def fetch(url: str) -> tuple[int, str]:
         return 0, ""
 
 
-def find_free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
 def parse_register(annotations: Mapping[str, str]) -> list[Json]:
     """What the scheduler reads off the node."""
     return next((json.loads(text) for key, text in annotations.items() if "/node-register-" in key), [])
@@ -70,6 +65,11 @@ class Rig:
             "HAMI_VNPU_ASSETS_PATH": str(self.assets),
         }
         self.processes: list[Process] = []
+        self._reservation = socket.socket()  # bound but not listening: the daemon can have its port, others cannot
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self.metrics_endpoint = self._reservation.getsockname()
+        self.metrics_address = "{}:{}".format(*self.metrics_endpoint)
         self.kubelet.start()
 
     def __enter__(self) -> Rig:
@@ -80,6 +80,7 @@ class Rig:
             process.stop(signal.SIGKILL)
         self.kubelet.stop()
         self.api.stop()
+        self._reservation.close()
         shutil.rmtree(self.folder)
 
     def spawn(self, *arguments: str) -> Process:
@@ -102,7 +103,6 @@ class Rig:
         return self.daemon
 
     def start_with_metrics(self, *flags: str) -> Process:
-        self.metrics_address = f"127.0.0.1:{find_free_port()}"
         return self.start(f"--metrics_address={self.metrics_address}", *flags)
 
     def scrape(self, name: str, **labels: object) -> list[float]:

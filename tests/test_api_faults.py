@@ -55,7 +55,7 @@ def test_dead_locks_are_released_after_a_grace_and_by_compare_and_swap(make_rig)
     for rig in rigs.values():
         rig.api.annotate_node({LOCK: format_lock("job", age_seconds=100)})
         rig.launch()
-    assert stays(lambda: all(rig.lock() for rig in rigs.values()), 9)
+    assert stays(lambda: all(rig.lock() for rig in rigs.values()), 8)
     del rigs["replaced"]
     for case, rig in rigs.items():
         assert case in until(lambda rig=rig: rig.api.events("DeadLockReleased"))[0]

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from testbed.apiserver import Fault
 from testbed.driver import PRESETS
 from testbed.process import until
-from testbed.rig import fetch, find_free_port
+from testbed.rig import fetch
 
 MIB = 1 << 20
 
@@ -75,10 +75,10 @@ def test_soft_slice_use_is_read_and_a_hostile_file_harms_nothing(rig):
 
 def test_floods_and_slow_clients_cost_no_threads_and_no_requests(rig):
     daemon = rig.start_with_metrics()
-    threads, (host, port) = daemon.footprint()["threads"], rig.metrics_address.split(":")
+    threads = daemon.footprint()["threads"]
     with ExitStack() as clients, ThreadPoolExecutor(4) as pool:
         for _ in range(60):
-            clients.enter_context(socket.create_connection((host, int(port)))).sendall(b"GET /metr")
+            clients.enter_context(socket.create_connection(rig.metrics_endpoint)).sendall(b"GET /metr")
         assert status_of(rig, "/healthz") == 200
         flood = pool.map(lambda _: status_of(rig, "/metrics"), range(200))
         assert rig.run("job", rig.ask(0)) == [{"ASCEND_VISIBLE_DEVICES": "0"}]
@@ -95,16 +95,13 @@ def test_idle_clients_do_not_cut_off_a_scrape_that_waits_for_the_api(rig):
         scrape = pool.submit(rig.scrape, "ascend_device_plugin_allocations_total", outcome="no_slot")
         until(lambda: rig.api.faults[0].times == 0)
         for _ in range(20):
-            clients.enter_context(socket.create_connection(rig.metrics_address.split(":")))
+            clients.enter_context(socket.create_connection(rig.metrics_endpoint))
         assert scrape.result() == [0]
 
 
 def test_probes_tell_alive_from_ready_and_a_port_in_use_stops_nothing(rig):
-    port = find_free_port()
-    rig.metrics_address = f"127.0.0.1:{port}"
-    with socket.create_server(("127.0.0.1", port)):
-        daemon = rig.start(f"--metrics_address={rig.metrics_address}")
-        daemon.wait_for_log("working on without metrics")
+    with socket.create_server(rig.metrics_endpoint):
+        rig.start_with_metrics().wait_for_log("working on without metrics")
     until(lambda: status_of(rig, "/readyz") == 200)
     rig.kubelet.stop()
     rig.api.stop()
