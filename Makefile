@@ -18,7 +18,7 @@ demo: .venv/dev
 
 # Most tests wait on the daemon's timers, so more workers than cores pay off.
 test: .venv/dev
-	$(RUN) -m pytest -q -n 10 --dist loadgroup
+	$(RUN) -m pytest -q -n 14 --dist loadgroup
 
 lint: .venv/lint
 	.venv/bin/ruff check

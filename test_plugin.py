@@ -120,6 +120,8 @@ def test_slips_that_would_drop_a_filter_are_not_silent():
         "filterDevices has 2, which matches no chip; index is a card ID, here one of [0]",
     ]
     assert load_config(nodes="# none yet\nnodes:").hidden_cards == ()
+    assert load_config(nodes="{kind: ConfigMap, data: {}}").hidden_cards == ()
+    assert load_config(nodes=node_entry("filterDevices: {uuid: [A\uff0cB]}")).hidden_uuids == ("A", "B")
 
 
 # --- Chips ---

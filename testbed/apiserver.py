@@ -63,6 +63,8 @@ def json_patch(target: Json, steps: list[Json]) -> Json:
             holder = holder.get(parent, {})
         if step["op"] == "remove" and key in holder:
             del holder[key]
+        elif step["op"] == "replace" and key in holder:
+            holder[key] = step["value"]
         elif step["op"] != "test" or holder.get(key) != step["value"]:
             raise Rejected(422)
     return result

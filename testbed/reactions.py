@@ -5,8 +5,11 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
+from testbed.apiserver import Fault
+from testbed.kubelet import AdmissionError
 from testbed.process import until
 from testbed.rig import Rig
 from testbed.scheduler import LOCK, format_lock
@@ -21,6 +24,15 @@ def time_until(cause: Callable[[], object], effect: Callable[[], object]) -> flo
 
 def show(figure: str, seconds: list[float], limit: float) -> None:
     print(f"{figure}: worst of {len(seconds)} is {max(seconds):.2f} s (limit {limit:g} s)")
+
+
+def time_hung_allocate(rig: Rig) -> float:
+    pod, started = rig.book("job", rig.ask(7)), time.monotonic()
+    rig.api.faults.append(Fault(times=float("inf"), delay=60))
+    with suppress(AdmissionError):
+        rig.admit(pod)
+    rig.api.faults.clear()
+    return time.monotonic() - started
 
 
 def main() -> None:
@@ -52,6 +64,7 @@ def main() -> None:
         lock = partial(rig.api.annotate_node, {LOCK: format_lock("gone")})  # the worst time: just after a report
         time.sleep(0.5)
         show("dead lock to released", [time_until(lock, lambda: not rig.lock())], 45)
+        show("Allocate under a hung API server, until the kubelet is free", [time_hung_allocate(rig)], 30)
         rig.driver.set(6, hang="all")
         time.sleep(1.5)
         show("SIGTERM to exit, during a hung call", [time_until(daemon.stop, lambda: daemon.wait() == 0)], 3)

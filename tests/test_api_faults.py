@@ -69,6 +69,7 @@ def test_allocate_rides_out_each_kind_of_error(rig):
     faults = [Fault(match, times=2, status=s) for s in (401, 403, 429, 500, 503) for match in ("GET", "PATCH")]
     faults += [Fault("PATCH .*/pods/", times=2, status=409), Fault("/nodes/", times=3, status=500)]
     faults += [Fault("PATCH .*/pods/", times=2, lose_reply=True), Fault("PATCH .*/nodes/", lose_reply=True)]
+    faults += [Fault("PATCH .*/nodes/", status=409)]
     for number, fault in enumerate(faults):
         rig.api.faults.append(fault)
         envs = rig.run(f"job-{number}", rig.ask(1), rig.ask(2))
@@ -76,6 +77,7 @@ def test_allocate_rides_out_each_kind_of_error(rig):
         assert fault.times == 0
         rig.delete(f"job-{number}")
     assert rig.scrape("ascend_device_plugin_api_errors_total", code=503) == [4]
+    assert not rig.api.events("DeadLockReleased")
 
 
 @pytest.mark.slow
@@ -107,6 +109,15 @@ def test_retry_after_is_honoured(rig):
         )
     rig.run("job", rig.ask(1))
     assert times[1] - times[0] >= 1
+
+
+@pytest.mark.slow
+def test_long_retry_after_for_another_request_fails_no_pod(rig):
+    rig.start()
+    rig.api.faults.append(Fault("POST", status=429, retry_after=999))
+    rig.driver.set(7, health=2)
+    until(lambda: rig.api.faults[0].times == 0)
+    assert rig.run("job", rig.ask(1)) == [{"ASCEND_VISIBLE_DEVICES": "1"}]
 
 
 def test_allocate_and_the_report_outlast_a_restart_of_the_api_server(rig):

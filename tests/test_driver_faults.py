@@ -92,12 +92,14 @@ def test_chip_that_was_down_at_init_is_picked_up(make_rig, preset, late):
     assert "overlap" not in rig.driver.log()
 
 
-def test_chip_that_drops_during_an_init_does_not_shift_its_neighbours_ids(rig):
+@pytest.mark.parametrize("comes", [0, 1], ids=["goes", "comes"])
+def test_chip_that_comes_or_goes_during_an_init_does_not_shift_its_neighbours_ids(rig, comes):
+    rig.driver.set(2, down=comes)
     rig.driver.set_driver(init_ms=1000)
     rig.launch()
     until(rig.driver.log)
     time.sleep(0.2)  # past its snapshot
-    rig.driver.set(2, down=1)
+    rig.driver.set(2, down=1 - comes)
     until(lambda: rig.offer(4) == HEALTHY)
     assert rig.run("job", rig.ask(4, 7)) == [{"ASCEND_VISIBLE_DEVICES": "4,7"}]
 
@@ -110,6 +112,25 @@ def test_slow_init_fences_no_chip(rig):
     rig.driver.set(7, down=0)
     until(lambda: rig.offer(7) == HEALTHY, 60)
     assert "fenced" not in daemon.log()
+
+
+@pytest.mark.slow
+def test_hung_init_is_named_and_in_the_end_fences_the_chips_that_it_hides(rig):
+    rig.driver.set(7, down=1)
+    daemon = rig.start()
+    rig.driver.set_driver(hang="init")
+    until(lambda: rig.offer(0) == FENCED, 60)
+    daemon.wait_for_log("dcmi_init hangs")
+    rig.driver.set_driver()
+    until(lambda: rig.offer(0) == HEALTHY)
+
+
+def test_alternating_fault_codes_give_one_event_each(rig):
+    daemon = rig.start()
+    for number, code in enumerate(["80E01801", "80CB8009"] * 2, 1):
+        rig.driver.set(0, health=2, codes=code)
+        until(lambda number=number: daemon.log().count("fault codes: 0x") == number)
+    assert stays(lambda: sum("0x" in event for event in rig.api.events("ChipFenced")) == 2, 0.3)
 
 
 def test_chip_that_drops_out_of_a_later_init_stays_listed_and_modules_stay_paired(make_rig):

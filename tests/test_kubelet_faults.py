@@ -54,6 +54,19 @@ def test_kubelet_that_restarts_during_a_call_gets_the_same_answer_again(rig):
     assert [reply.envs["ASCEND_VISIBLE_DEVICES"] for reply in rig.admit(pod).values()] == ["3", "4"]
 
 
+def test_abandoned_call_that_read_a_stale_pod_uncounts_nothing(rig):
+    rig.start()
+    rig.book("job", rig.ask(3, init=True), rig.ask(4))
+    rig.kubelet.held["default", "job"] = {}
+    rig.api.stale_cache, ids = dict(rig.api.objects), rig.kubelet.healthy()[:1]
+    assert rig.kubelet.allocate(ids).envs["ASCEND_VISIBLE_DEVICES"] == "3"
+    rig.api.faults.append(Fault("PATCH .*/pods/", after=lambda: (rig.kubelet.restart(), time.sleep(0.3))))
+    with pytest.raises(AdmissionError):
+        rig.kubelet.allocate(ids)
+    wait_for_registration(rig, 2)
+    assert rig.kubelet.allocate(ids).envs["ASCEND_VISIBLE_DEVICES"] == "4"
+
+
 @pytest.mark.slow
 def test_registration_that_no_stream_follows_is_repeated(rig, monkeypatch):
     monkeypatch.setattr(rig.kubelet, "_watch", lambda *_: monkeypatch.undo())
