@@ -27,6 +27,9 @@ class Soak:
     def kill(self) -> None:
         self.rig.daemon.stop(signal.SIGKILL)
 
+    def was_killed(self) -> bool:
+        return any(fault.after and fault.times < 1 for fault in self.rig.api.faults)
+
     def disturb_api(self) -> None:
         match = self.chance.choice(["GET .*/pods", "PATCH .*/pods/", "GET .*/nodes/", "PATCH .*/nodes/"])
         faults = [Fault(match, 2, status) for status in (401, 429, 500, 503)]
@@ -69,14 +72,14 @@ class Soak:
             try:
                 replies = rig.admit(pod)
             except AdmissionError:
-                killed = any(fault.after and fault.times < 1 for fault in rig.api.faults)
+                killed = self.was_killed()
                 self.tally["failed by SIGKILL" if killed else "wrong refusals" if booked else "strays refused"] += 1
                 replies = {}
             for ask, reply in zip(asks, replies.values()):
                 env = {"ASCEND_VISIBLE_DEVICES": ",".join(self.physical_ids[uuid] for uuid in ask.uuids)}
                 env |= {"ASCEND_VNPU_SPECS": ask.template} if ask.template else {}
                 self.tally["allocations" if booked and dict(reply.envs) == env else "wrong grants"] += 1
-            if any(fault.after and fault.times < 1 for fault in rig.api.faults):
+            if self.was_killed():
                 rig.api.faults = []
                 rig.start_with_metrics()
         until(lambda: not rig.lock(), 45, every=0.002)
