@@ -234,7 +234,7 @@ def in_state(state):
         (pod("just-bound", SLICE), False),
         (pod("creating", SLICE, status=in_state({"waiting": {"reason": "ContainerCreating"}})), False),
         (pod("init", SLICE._replace(init=True), Ask([])), False),
-        (pod("unbooked", SLICE, booked=False), False),
+        (pod("unbooked", SLICE, assigned=False), False),
         (pod("own-env", spec={"containers": [{"name": "c", "env": [OWN_TEMPLATE]}]}), False),
         (with_env_from(Ask(["U1"], "vir05_1c_16g")), False),
         (with_env_from(Ask(["U0"])), False),
@@ -284,7 +284,7 @@ def test_struct_matches_the_vendors_header(name):
 def test_three_containers_get_their_own_slices_and_the_node_falls_silent(make_rig):
     rig = make_rig(PRESETS["310P Duo"])
     rig.driver.set(2, uuid="D25BF66C-C024B1-4F0DA293-82528485-104301E3")
-    daemon = rig.start()
+    daemon = rig.start_plugin()
     request = rig.kubelet.registrations[0]
     assert (request.version, request.endpoint) == ("v1beta1", "Ascend310P.sock")
     assert request.resource_name == "huawei.com/Ascend310P"
@@ -295,7 +295,7 @@ def test_three_containers_get_their_own_slices_and_the_node_falls_silent(make_ri
     assert re.fullmatch(r"Reported_\d{4}\.\d\d\.\d\d \d\d:\d\d:\d\d", handshake)
     assert rig.api.node_annotations()["hami-vnpu-core"] == "false"
 
-    assert rig.run("job", rig.ask(6, template="vir01"), rig.ask(6, template="vir02"), rig.ask(), rig.ask(3)) == [
+    assert rig.run_pod("job", rig.ask(6, template="vir01"), rig.ask(6, template="vir02"), rig.ask(), rig.ask(3)) == [
         {"ASCEND_VISIBLE_DEVICES": "6", "ASCEND_VNPU_SPECS": "vir01"},
         {"ASCEND_VISIBLE_DEVICES": "6", "ASCEND_VNPU_SPECS": "vir02"},
         {"ASCEND_VISIBLE_DEVICES": "3"},

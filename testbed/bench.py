@@ -45,17 +45,17 @@ def time_burst(cluster: Cluster) -> None:
 
     def burst() -> None:
         for number in range(32):
-            cluster.book(f"burst-{number}", cluster.driver.ask(number // 4, template="vir05_1c_16g"))
-        until(lambda: LOCK not in cluster.annotations(), every=0.005)
+            cluster.assign(f"burst-{number}", cluster.driver.ask(number // 4, template="vir05_1c_16g"))
+        until(lambda: LOCK not in cluster.node_annotations(), every=0.005)
 
     def is_admitted(name: str) -> bool:
         return name in cluster.list_device_ids()
 
     def plain_burst() -> None:
         for name in (f"plain-{number}" for number in range(32)):
-            cluster.book(name, cluster.driver.ask())
+            cluster.assign(name, cluster.driver.ask())
             until(partial(is_admitted, name), every=0.015)
-            cluster.annotate({LOCK: None})
+            cluster.annotate_node({LOCK: None})
 
     ours = time_ms(burst) / 1000
     phases = Counter(cluster.wait_for_pod(f"burst-{number}")["phase"] for number in range(32))
@@ -75,7 +75,7 @@ class Bench:
         self.kubelet.start()
         self.idler = Process([sys.executable, "-c", IDLE_SERVER], cluster.folder / "idler")
 
-    def launch(self, command: tuple[str, ...] = MODULE) -> tuple[Process, float]:
+    def launch_plugin(self, command: tuple[str, ...] = MODULE) -> tuple[Process, float]:
         """The daemon, and the milliseconds until the kubelet had its devices."""
         self.kubelet.hang_up()
         environment = {**self.cluster.driver.environment, "PYTHONPATH": str(PROJECT)}
@@ -89,13 +89,13 @@ class Bench:
         ours, floor = [], []
         for _ in range(21):
             floor.append(time_ms(lambda: run(sys.executable, "-c", f"{IMPORTS}; os._exit(0)")))
-            plugin, milliseconds = self.launch(command)
+            plugin, milliseconds = self.launch_plugin(command)
             ours.append(milliseconds)
             plugin.stop()
         show(f"start to first device list, {name}", ours, floor)
 
-    def book(self, name: str) -> Json:
-        self.cluster.annotate({LOCK: format_lock(name)})
+    def assign(self, name: str) -> Json:
+        self.cluster.annotate_node({LOCK: format_lock(name)})
         pod = self.cluster.api("POST", PODS_PATH, self.cluster.make_pod(name, self.cluster.driver.ask(1)))
         until(lambda: self.cluster.api("GET", PENDING)["items"], every=0.002)  # a kubelet learns of it from that cache
         return pod
@@ -109,18 +109,20 @@ class Bench:
     def time_allocate(self, rounds: int) -> None:
         ours, both, floor, released = [], [], [], []
         for number in range(2 * rounds):
-            pod = self.book(f"timed-{number}")
+            pod = self.assign(f"timed-{number}")
             if number % 2:
                 floor.append(time_ms(self.list_and_patch))
             else:
                 self.kubelet.admit(pod)
                 ours.append(1000 * self.kubelet.allocate_seconds)
                 both.append(ours[-1] + 1000 * self.kubelet.prefer_seconds)
-                released.append(time_ms(lambda: until(lambda: LOCK not in self.cluster.annotations(), every=0.002)))
+                released.append(
+                    time_ms(lambda: until(lambda: LOCK not in self.cluster.node_annotations(), every=0.002))
+                )
                 del self.kubelet.held["default", f"timed-{number}"]
             self.cluster.api("DELETE", f"{PODS_PATH}/timed-{number}?gracePeriodSeconds=0")
             until(lambda: not self.cluster.api("GET", PENDING)["items"], every=0.002)
-        self.cluster.annotate({LOCK: None})
+        self.cluster.annotate_node({LOCK: None})
         show("Allocate", ours, floor)
         show("GetPreferredAllocation and Allocate together", both, floor)
         print(f"reply to lock seen gone: {median(released):.1f} ms")
@@ -166,7 +168,7 @@ def main() -> None:
     print("\n8 chips")
     bench.time_start(MODULE, "from bytecode")
     bench.time_start(SCRIPT, "as a script")
-    plugin, _ = bench.launch()
+    plugin, _ = bench.launch_plugin()
     bench.time_allocate(200)
     print(f"the node object has {len(json.dumps(cluster.node(), separators=(',', ':')))} bytes")
     for scrape in (False, True):
@@ -177,7 +179,7 @@ def main() -> None:
         cluster.driver.plug_in(make_chip("910B3", n, n // 4, n % 4) for n in range(chips))
         print(f"\n{chips} chips, {pods} pods")
         bench.time_start(MODULE, "from bytecode")
-        plugin, _ = bench.launch()
+        plugin, _ = bench.launch_plugin()
         bench.fill_node(pods)
         bench.time_allocate(50)
         bench.watch_idle(plugin, 45, scrape=True)

@@ -195,16 +195,16 @@ class Cluster:
         self.delete_pods()
         for name in (name for name in self.processes if name.startswith("plugin-")):
             self.processes[name].stop()
-        self.annotate({key: None for key in self.annotations() if key.startswith("hami")})
+        self.annotate_node({key: None for key in self.node_annotations() if key.startswith("hami")})
         until(lambda: not any(map(self.allocatable, ("Ascend910B3", "Ascend310P"))))
 
     def node(self) -> Json:
         return self.api("GET", NODE_PATH)
 
-    def annotations(self) -> dict[str, str]:
+    def node_annotations(self) -> dict[str, str]:
         return dict(self.node().get("metadata", {}).get("annotations", {}))
 
-    def annotate(self, annotations: Json) -> None:
+    def annotate_node(self, annotations: Json) -> None:
         self.api("PATCH", NODE_PATH, {"metadata": {"annotations": annotations}})
 
     def allocatable(self, word: str) -> int:
@@ -221,13 +221,13 @@ class Cluster:
         return {pod.name: [i for c in pod.containers for d in c.devices for i in d.device_ids] for pod in pods}
 
     def make_pod(self, name: str, *asks: Ask, **options: Any) -> Json:
-        return make_pod(name, NODE, parse_register(self.annotations())[0]["type"], asks, **options)
+        return make_pod(name, NODE, parse_register(self.node_annotations())[0]["type"], asks, **options)
 
-    def book(self, name: str, *asks: Ask) -> None:
+    def assign(self, name: str, *asks: Ask) -> None:
         """As HAMi does: wait for the lock, take it, and bind."""
-        until(lambda: LOCK not in self.annotations(), 60, every=0.005)
+        until(lambda: LOCK not in self.node_annotations(), 60, every=0.005)
         pod = self.make_pod(name, *asks)
-        self.annotate({LOCK: format_lock(name)})
+        self.annotate_node({LOCK: format_lock(name)})
         self.api("POST", PODS_PATH, pod)
 
     def wait_for_pod(self, name: str) -> Json:

@@ -23,10 +23,10 @@ def show_pods(rig: Rig) -> None:
         "serve": [rig.ask(2, template="vir02"), rig.ask(2, template="vir01")],
     }
     for name, asks in pods.items():
-        for number, env in enumerate(rig.run(name, *asks)):
+        for number, env in enumerate(rig.run_pod(name, *asks)):
             print(f"   {name}/c{number}  " + " ".join(f"{key}={value}" for key, value in sorted(env.items())))
     try:
-        rig.admit(rig.book("stray", rig.ask(3), lock=False, booked=False))
+        rig.admit(rig.assign("stray", rig.ask(3), lock=False, assigned=False))
     except AdmissionError as error:
         print(f"   refused: {error}")
 
@@ -35,7 +35,7 @@ def main() -> int:
     print("The hardware is SIMULATED (two Atlas 300I Duo cards), as are kubelet and API server. The daemon is real.")
     with Rig(PRESETS["310P Duo"]) as rig:
         rig.command = SCRIPT
-        daemon = rig.start()
+        daemon = rig.start_plugin()
         print("\n1. The plugin finds the chips and offers them")
         show_offer(rig)
         print("\n2. Each container gets what the scheduler booked for it")

@@ -27,7 +27,7 @@ def show(figure: str, seconds: list[float], limit: float) -> None:
 
 
 def time_hung_allocate(rig: Rig) -> float:
-    pod, started = rig.book("job", rig.ask(7)), time.monotonic()
+    pod, started = rig.assign("job", rig.ask(7)), time.monotonic()
     rig.api.faults.append(Fault(times=float("inf"), delay=60))
     with suppress(AdmissionError):
         rig.admit(pod)

@@ -89,21 +89,21 @@ class Rig:
         self.processes.append(Process([*self.command, *arguments], log_file, self.environment))
         return self.processes[-1]
 
-    def launch(self, *flags: str) -> Process:
+    def launch_plugin(self, *flags: str) -> Process:
         """Run the program on this node. Later flags win."""
         files = [f"--config_file={self.config_file}", f"--node_config_file={self.node_config_file}"]
         roots = [f"--kubelet_root={self.kubelet.folder.parent}", f"--host_root={self.host}"]
         return self.spawn(*files, *roots, "--metrics_address=off", *flags)
 
-    def start(self, *flags: str) -> Process:
+    def start_plugin(self, *flags: str) -> Process:
         """Launch the daemon, and wait until kubelet and scheduler have its chips."""
         registrations = len(self.kubelet.registrations)
-        self.daemon = self.launch(*flags)
+        self.plugin = self.launch_plugin(*flags)
         until(lambda: len(self.kubelet.registrations) > registrations and self.kubelet.devices and self.report())
-        return self.daemon
+        return self.plugin
 
     def start_with_metrics(self, *flags: str) -> Process:
-        return self.start(f"--metrics_address={self.metrics_address}", *flags)
+        return self.start_plugin(f"--metrics_address={self.metrics_address}", *flags)
 
     def scrape(self, name: str, **labels: object) -> list[float]:
         """The values of the series that have this name and these labels."""
@@ -127,7 +127,7 @@ class Rig:
     def list_kubelet_mishaps(self) -> list[Callable[[], None]]:
         """After each of these the daemon must register again."""
         our_socket = self.kubelet.folder / self.kubelet.registrations[-1].endpoint
-        hang_up_signal = partial(self.daemon.popen.send_signal, signal.SIGHUP)
+        hang_up_signal = partial(self.plugin.popen.send_signal, signal.SIGHUP)
         return [self.kubelet.restart, self.kubelet.hang_up, our_socket.unlink, hang_up_signal]
 
     def report(self) -> list[Json]:
@@ -143,11 +143,11 @@ class Rig:
     def lock(self) -> str | None:
         return self.api.node_annotations().get(LOCK)
 
-    def book(self, name: str, *asks: Ask, lock: bool = True, booked: bool = True) -> Json:
+    def assign(self, name: str, *asks: Ask, lock: bool = True, assigned: bool = True) -> Json:
         """Do the scheduler's part."""
         if lock:
             self.api.annotate_node({LOCK: format_lock(name)})
-        return self.api.create_pod(make_pod(name, NODE, self.report()[0]["type"], asks, booked=booked))
+        return self.api.create_pod(make_pod(name, NODE, self.report()[0]["type"], asks, assigned=assigned))
 
     def admit(self, pod: Json) -> dict[str, Any]:
         """Do the kubelet's part. Returns each container's reply."""
@@ -162,12 +162,12 @@ class Rig:
         self.api.update(path, {"status": {"phase": "Running", "containerStatuses": running}})
         return replies
 
-    def run(self, name: str, *asks: Ask) -> list[dict[str, str]]:
+    def run_pod(self, name: str, *asks: Ask) -> list[dict[str, str]]:
         """Book and admit a pod. Returns each container's env once the lock is gone."""
-        replies = self.admit(self.book(name, *asks))
+        replies = self.admit(self.assign(name, *asks))
         until(lambda: not self.lock(), every=0.002)
         return [dict(reply.envs) for reply in replies.values()]
 
-    def delete(self, name: str) -> None:
+    def delete_pod(self, name: str) -> None:
         self.api.delete_pod(name)
         self.kubelet.held.pop(("default", name), None)

@@ -24,7 +24,7 @@ class Ask(NamedTuple):
     init: bool = False
 
 
-def make_pod(name: str, node: str, word: str, asks: Sequence[Ask], *, booked: bool = True) -> Json:
+def make_pod(name: str, node: str, word: str, asks: Sequence[Ask], *, assigned: bool = True) -> Json:
     """A pod whose containers c0, c1, ... print their env. List init containers first."""
     spec: Json = {"nodeName": node, "containers": [], "terminationGracePeriodSeconds": 0}
     slots, details = "", []
@@ -48,7 +48,7 @@ def make_pod(name: str, node: str, word: str, asks: Sequence[Ask], *, booked: bo
     }
     if any(ask.quota_mib and not ask.template for ask in asks):
         annotations["huawei.com/vnpu-mode"] = "hami-core"
-    metadata = {"name": name, "namespace": "default", "annotations": annotations if booked else {}}
+    metadata = {"name": name, "namespace": "default", "annotations": annotations if assigned else {}}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 

@@ -25,7 +25,7 @@ class Soak:
         self.physical_ids = {rig.driver.uuid(n): str(n) for n in rig.driver.chips}
 
     def kill(self) -> None:
-        self.rig.daemon.stop(signal.SIGKILL)
+        self.rig.plugin.stop(signal.SIGKILL)
 
     def was_killed(self) -> bool:
         return any(fault.after and fault.times < 1 for fault in self.rig.api.faults)
@@ -65,26 +65,28 @@ class Soak:
         for _ in range(count):
             self.tally["pods"] += 1
             asks = [self.choose_ask(init) for init in self.chance.choice([[False], [False, False], [True, False]])]
-            booked = count == 1 or self.chance.random() < 0.8
-            pods.append((rig.book(f"p{self.tally['pods']}", *asks, lock=count == 1, booked=booked), asks, booked))
+            assigned = count == 1 or self.chance.random() < 0.8
+            pods.append(
+                (rig.assign(f"p{self.tally['pods']}", *asks, lock=count == 1, assigned=assigned), asks, assigned)
+            )
         self.chance.shuffle(pods)
-        for pod, asks, booked in pods:
+        for pod, asks, assigned in pods:
             try:
                 replies = rig.admit(pod)
             except AdmissionError:
                 killed = self.was_killed()
-                self.tally["failed by SIGKILL" if killed else "wrong refusals" if booked else "strays refused"] += 1
+                self.tally["failed by SIGKILL" if killed else "wrong refusals" if assigned else "strays refused"] += 1
                 replies = {}
             for ask, reply in zip(asks, replies.values()):
                 env = {"ASCEND_VISIBLE_DEVICES": ",".join(self.physical_ids[uuid] for uuid in ask.uuids)}
                 env |= {"ASCEND_VNPU_SPECS": ask.template} if ask.template else {}
-                self.tally["allocations" if booked and dict(reply.envs) == env else "wrong grants"] += 1
+                self.tally["allocations" if assigned and dict(reply.envs) == env else "wrong grants"] += 1
             if self.was_killed():
                 rig.api.faults = []
                 rig.start_with_metrics()
         until(lambda: not rig.lock(), 45, every=0.002)
         for pod, _, _ in pods:
-            rig.delete(pod["metadata"]["name"])
+            rig.delete_pod(pod["metadata"]["name"])
 
     def run_until(self, allocations: float) -> None:
         disturbances = [self.disturb_api, self.disturb_chip, self.disturb_kubelet, self.restart_api, None]
@@ -104,13 +106,13 @@ def soak(rig: Rig, allocations: int, seed: int, kills: int) -> list[str]:
         rig.api.faults = [Fault(run.chance.choice(["GET .*/pods", "PATCH .*/pods/"]), after=run.kill)]
         run.run_pods()
     run.run_until(allocations / 4)
-    early = rig.daemon.footprint()
+    early = rig.plugin.footprint()
     run.run_until(allocations)
-    late = rig.daemon.footprint()
+    late = rig.plugin.footprint()
     print(dict(run.tally), *(f"{name}: {early[name]:.0f} -> {late[name]:.0f}" for name in GROWTH_ALLOWED), sep="\n")
     problems = [f"{count} {what}" for what, count in run.tally.items() if what.startswith("wrong")]
     problems += [f"{name} grew" for name, allowed in GROWTH_ALLOWED.items() if late[name] > early[name] + allowed]
-    return problems + ["the daemon did not exit 0"] * (rig.daemon.stop() != 0)
+    return problems + ["the daemon did not exit 0"] * (rig.plugin.stop() != 0)
 
 
 def main() -> None:
@@ -121,7 +123,7 @@ def main() -> None:
     with Rig() as rig:
         problems = soak(rig, **vars(parser.parse_args()))
         if problems:
-            raise SystemExit("\n".join([rig.daemon.log()[-4000:], *problems]))
+            raise SystemExit("\n".join([rig.plugin.log()[-4000:], *problems]))
     print("no wrong grant, and no lock left behind")
 
 

@@ -9,7 +9,7 @@ from testbed.driver import PROJECT
 from testbed.scheduler import make_pod
 
 DATA = Path(__file__).parent / "data"
-HEALTHY, FENCED = ({"Healthy"}, True, 4), ({"Unhealthy"}, False, 0)  # Rig.offer of a 910B3
+HEALTHY, UNHEALTHY = ({"Healthy"}, True, 4), ({"Unhealthy"}, False, 0)  # Rig.offer of a 910B3
 
 
 def load_config(text=None, nodes="", node_name="npu-node-a"):
@@ -32,8 +32,8 @@ def view_of(chips, nodes=""):
     return plugin.build_view(config, plugin.choose_model(config, [chips[0].name]), [*map(plugin.Status, chips)])[0]
 
 
-def pod(name, *asks, booked=True, **patch):
-    raw = merge_patch(make_pod(name, "npu-node-a", "Ascend910B3", asks, booked=booked), {"metadata": {"uid": name}})
+def pod(name, *asks, assigned=True, **patch):
+    raw = merge_patch(make_pod(name, "npu-node-a", "Ascend910B3", asks, assigned=assigned), {"metadata": {"uid": name}})
     return plugin.Pod(merge_patch(raw, patch))
 
 

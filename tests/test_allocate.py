@@ -36,7 +36,7 @@ def test_vector(make_rig, case):
     rig.start_with_metrics()
     for call in case["calls"]:
         if call.get("restartBefore"):
-            rig.daemon.stop()
+            rig.plugin.stop()
             rig.start_with_metrics()
         ids = rig.kubelet.healthy()[-call["deviceIdCount"] :]
         if "error" in call:
@@ -61,10 +61,10 @@ def test_vector(make_rig, case):
 
 
 def test_pods_that_arrive_together_get_their_own_slices(rig):
-    rig.start()
+    rig.start_plugin()
     asks = [rig.ask(n // 2, template=["vir05_1c_16g", "vir10_3c_32g"][n % 2]) for n in range(16)]
-    pods = [(rig.book(f"pod-{n}", ask, lock=False), n) for n, ask in enumerate(asks)]
-    pods += [(rig.book(f"stray-{n}", rig.ask(0), lock=False, booked=False), None) for n in range(4)]
+    pods = [(rig.assign(f"pod-{n}", ask, lock=False), n) for n, ask in enumerate(asks)]
+    pods += [(rig.assign(f"stray-{n}", rig.ask(0), lock=False, assigned=False), None) for n in range(4)]
     random.Random(1).shuffle(pods)
     for pod, n in pods:
         name = pod["metadata"]["name"]
@@ -78,9 +78,9 @@ def test_pods_that_arrive_together_get_their_own_slices(rig):
 
 
 def test_one_container_costs_four_requests_on_kept_connections(rig):
-    rig.start()
+    rig.start_plugin()
     rig.api.requests.clear()
-    rig.run("job", rig.ask(1))
+    rig.run_pod("job", rig.ask(1))
     assert [re.sub(r"\?.*(resourceVersion=0)", r" \1", request) for request in rig.api.requests] == [
         "GET /api/v1/pods resourceVersion=0",
         "PATCH /api/v1/namespaces/default/pods/job",
@@ -91,44 +91,44 @@ def test_one_container_costs_four_requests_on_kept_connections(rig):
 
 
 def test_advice_for_one_pod_is_not_used_for_another(rig):
-    rig.start()
-    rig.book("abandoned", rig.ask(1), lock=False)
+    rig.start_plugin()
+    rig.assign("abandoned", rig.ask(1), lock=False)
     rig.kubelet.held = {("default", "abandoned"): {}}
     assert rig.kubelet.choose(1, [])[0].startswith(rig.driver.uuid(1))
-    rig.book("next", rig.ask(2), lock=False)
+    rig.assign("next", rig.ask(2), lock=False)
     rig.kubelet.held = {("default", "next"): {}}
     assert dict(rig.kubelet.allocate(rig.kubelet.healthy()[-1:]).envs) == {"ASCEND_VISIBLE_DEVICES": "2"}
 
 
 def test_older_pod_that_looks_unserved_takes_no_call_from_one_that_the_cache_lacks(rig):
-    rig.start()
-    rig.book("old", rig.ask(1), lock=False)
+    rig.start_plugin()
+    rig.assign("old", rig.ask(1), lock=False)
     rig.api.update(rig.api.pod_path("old"), {"status": {"containerStatuses": []}})
     rig.kubelet.held["default", "old"] = {}
     rig.api.stale_cache = dict(rig.api.objects)
-    assert rig.run("new", rig.ask(2)) == [{"ASCEND_VISIBLE_DEVICES": "2"}]
+    assert rig.run_pod("new", rig.ask(2)) == [{"ASCEND_VISIBLE_DEVICES": "2"}]
 
 
 def test_stale_cache_and_concurrent_edits_cause_no_wrong_slice(rig):
-    rig.start()
+    rig.start_plugin()
     rig.api.stale_cache = dict(rig.api.objects)
-    assert rig.run("unseen", rig.ask(1)) == [{"ASCEND_VISIBLE_DEVICES": "1"}]
+    assert rig.run_pod("unseen", rig.ask(1)) == [{"ASCEND_VISIBLE_DEVICES": "1"}]
 
-    rig.book("namesake", rig.ask(2))
+    rig.assign("namesake", rig.ask(2))
     rig.api.stale_cache = dict(rig.api.objects)
-    rig.delete("namesake")
-    envs = rig.run("namesake", rig.ask(3), rig.ask(4))
+    rig.delete_pod("namesake")
+    envs = rig.run_pod("namesake", rig.ask(3), rig.ask(4))
     assert envs == [{"ASCEND_VISIBLE_DEVICES": "3"}, {"ASCEND_VISIBLE_DEVICES": "4"}]
 
     def edit():
         rig.api.update(rig.api.pod_path("edited"), {"metadata": {"labels": {"a": "b"}}})
 
     rig.api.faults.append(Fault("PATCH .*/pods/", times=3, before=edit))
-    assert rig.run("edited", rig.ask(5)) == [{"ASCEND_VISIBLE_DEVICES": "5"}]
+    assert rig.run_pod("edited", rig.ask(5)) == [{"ASCEND_VISIBLE_DEVICES": "5"}]
 
 
 def test_preference_never_fails_a_pod_and_the_rest_of_the_api_answers(rig):
-    rig.start()
+    rig.start_plugin()
     assert (rig.kubelet.options.get_preferred_allocation_available, rig.kubelet.options.pre_start_required) == (1, 0)
     assert rig.kubelet.plugin.PreStartContainer(pb.PreStartContainerRequest()) == pb.PreStartContainerResponse()
     rig.api.forbidden.add("list pods")
@@ -136,4 +136,4 @@ def test_preference_never_fails_a_pod_and_the_rest_of_the_api_answers(rig):
     request.container_requests.add(available_deviceIDs=rig.kubelet.healthy(), allocation_size=1)
     assert [list(c.deviceIDs) for c in rig.kubelet.plugin.GetPreferredAllocation(request).container_responses] == [[]]
     with pytest.raises(AdmissionError, match="403 to GET /api/v1/pods; apply the ClusterRole"):
-        rig.admit(rig.book("job", rig.ask(0)))
+        rig.admit(rig.assign("job", rig.ask(0)))

@@ -20,8 +20,8 @@ def set_allocatable(rig, count):
 
 def test_sound_node_passes_with_no_further_flags_and_nothing_is_written(rig):
     rig.environment["ASCEND_DOCKER_RUNTIME"] = "True"
-    rig.start()
-    rig.run("job", rig.ask(2, template="vir05_1c_16g"))
+    rig.start_plugin()
+    rig.run_pod("job", rig.ask(2, template="vir05_1c_16g"))
     set_allocatable(rig, 32)
     rig.api.annotate_node({"hami.io/node-handshake-Ascend910B3": "Requesting_2026-03-02 10:00:00"})
     del rig.environment["ASCEND_DOCKER_RUNTIME"], rig.environment["NODE_NAME"]  # only the daemon has these
@@ -34,7 +34,7 @@ def test_sound_node_passes_with_no_further_flags_and_nothing_is_written(rig):
 
 def test_warnings_name_pods_and_ids_but_do_not_fail(rig):
     rig.driver.set(7, hbm_mib=32768)
-    rig.start("--check_idle_vnpu_interval=0")
+    rig.start_plugin("--check_idle_vnpu_interval=0")
     set_allocatable(rig, 32)
     leak = rig.driver.create_vnpu(5, "vir10_3c_32g")
     rejected = {"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": "no healthy devices present"}
@@ -43,9 +43,9 @@ def test_warnings_name_pods_and_ids_but_do_not_fail(rig):
         ("picky", {"env": [{"name": "ASCEND_VISIBLE_DEVICES", "value": "7"}]}, {}),
         ("rebooted", {}, rejected),
     ]:
-        containers = [merge_patch(rig.book(name, rig.ask(0), lock=False)["spec"]["containers"][0], container)]
+        containers = [merge_patch(rig.assign(name, rig.ask(0), lock=False)["spec"]["containers"][0], container)]
         rig.api.update(rig.api.pod_path(name), {"spec": {"containers": containers}, "status": status})
-    rig.book("stray", rig.ask(1), lock=False, booked=False)
+    rig.assign("stray", rig.ask(1), lock=False, assigned=False)
     rig.api.update(rig.api.pod_path("stray"), {"status": {"phase": "Failed"}})
     rig.api.forbidden.add("create events")
     check(
@@ -66,9 +66,9 @@ def test_warnings_name_pods_and_ids_but_do_not_fail(rig):
 
 def test_what_takes_chips_out_of_service_fails(rig):
     rig.enable_soft_slicing()
-    rig.start()
+    rig.start_plugin()
     until(lambda: len(rig.driver.shared()) == 8)
-    rig.daemon.stop()
+    rig.plugin.stop()
     rig.kubelet.stop()
     library = rig.host / "usr/local/hami-vnpu-core/libvnpu.so"
     library.write_bytes(library.read_bytes()[:18] + b"\x16\0")  # s390
@@ -78,7 +78,7 @@ def test_what_takes_chips_out_of_service_fails(rig):
     rig.api.annotate_node({LOCK: format_lock("vanished", age_seconds=100)})
     rig.api.forbidden.add("patch pods")
     check(
-        rig.launch("--check"),
+        rig.launch_plugin("--check"),
         1,
         "fail config: chip 6 .* is a 910B9",
         "fail chips: chip 1 .* 0x80E01801",
@@ -99,7 +99,11 @@ def test_hung_driver_and_api_are_named_and_the_rest_is_still_checked(rig):
     rig.api.faults.append(Fault(times=float("inf"), delay=60))
     patterns = ["fail driver: card 2 device 0: no answer", "fail api: no answer", "warn pods: cannot check"]
     check(
-        rig.launch("--check"), 1, *patterns, r"0 .* healthy .* \? +\?$", "warn soft slicing: .*there is no .*libvnpu.so"
+        rig.launch_plugin("--check"),
+        1,
+        *patterns,
+        r"0 .* healthy .* \? +\?$",
+        "warn soft slicing: .*there is no .*libvnpu.so",
     )
 
 
@@ -107,9 +111,9 @@ def test_missing_driver_and_credentials_are_named(rig):
     shutil.rmtree(rig.host)
     rig.kubeconfig.unlink()
     patterns = ["fail driver: cannot load libdcmi.so", "fail api: no credentials", "warn chips: cannot check"]
-    check(rig.launch("--check"), 1, *patterns)
+    check(rig.launch_plugin("--check"), 1, *patterns)
 
 
 def test_chip_without_a_config_entry_is_named(rig):
     rig.config_file.write_text(rig.config_file.read_text().replace("chipName: 910B3", "chipName: other"))
-    check(rig.launch("--check"), 1, "fail config: .* no chipName '910B3'")
+    check(rig.launch_plugin("--check"), 1, "fail config: .* no chipName '910B3'")

@@ -59,7 +59,7 @@ def test_go_plugins_flags_are_accepted_and_the_driver_is_found_without_a_library
     flags += "-skip_headers=1 -skip_log_headers -legacy_stderr_threshold_behavior=F"
     del rig.environment["LD_LIBRARY_PATH"], rig.environment["NODE_NAME"], rig.environment["PYTHONPATH"]
     rig.command = SCRIPT
-    assert "WARNING" not in rig.start(*flags.split()).log()
+    assert "WARNING" not in rig.start_plugin(*flags.split()).log()
     assert len(rig.kubelet.healthy()) == 32
 
 
@@ -103,7 +103,7 @@ def remove_driver(rig):
 )
 def test_failure_at_start_is_one_line(rig, spoil, complaint):
     spoil(rig)
-    process = rig.launch()
+    process = rig.launch_plugin()
     assert process.wait() == 1
     assert re.fullmatch(f".*ERROR .*{complaint}.*\n", process.log())
 

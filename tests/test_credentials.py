@@ -24,7 +24,7 @@ def test_inline_certificate_leaves_no_key_on_disk(rig):
     rig.kubeconfig.rename(rig.folder / ".kube/config")
     del rig.environment["KUBECONFIG"]
     rig.environment["TMPDIR"] = str(rig.folder)
-    rig.start()
+    rig.start_plugin()
     assert not [path for path in rig.folder.rglob("*") if path.is_file() and b"PRIVATE KEY" in path.read_bytes()]
 
 
@@ -37,24 +37,24 @@ def test_certificate_files_are_relative_to_the_kubeconfig(rig):
     rig.environment["KUBECONFIG"] = f"/missing:{rig.kubeconfig}"
     authority = {"certificate-authority-data": None, "certificate-authority": "ca.pem"}
     log_in_as(rig, {"client-certificate": "user.pem", "client-key": "user.pem"}, **authority)
-    rig.start()
+    rig.start_plugin()
     assert len(rig.report()) == 8
 
 
 def test_token_file_rotates_and_no_token_is_logged(rig):
     log_in_as(rig, {"tokenFile": "token"})
     (rig.folder / "token").write_text(f"{rig.api.token}\n")
-    daemon = rig.start("--v=9")
+    daemon = rig.start_plugin("--v=9")
     rig.api.token = "token-second"
     (rig.folder / "token").write_text("token-second")
-    assert rig.run("job", rig.ask(0)) == [{"ASCEND_VISIBLE_DEVICES": "0"}]
+    assert rig.run_pod("job", rig.ask(0)) == [{"ASCEND_VISIBLE_DEVICES": "0"}]
     assert "PATCH" in daemon.log()
     assert "token-" not in daemon.log()
 
 
 def test_server_with_another_authority_is_not_trusted(rig):
     rig.kubeconfig.write_text(format_kubeconfig(rig.api.url, trustme.CA(), {"token": rig.api.token}))
-    rig.launch().wait_for_log("CERTIFICATE_VERIFY_FAILED")
+    rig.launch_plugin().wait_for_log("CERTIFICATE_VERIFY_FAILED")
     assert rig.api.requests == []
 
 
@@ -68,14 +68,14 @@ def test_server_with_another_authority_is_not_trusted(rig):
 )
 def test_unusable_credentials_get_one_line(rig, user, complaint):
     log_in_as(rig, user)
-    process = rig.launch()
+    process = rig.launch_plugin()
     assert process.wait() == 1
     assert [complaint in line for line in process.log().splitlines()] == [True]
 
 
 def test_node_name_falls_back_to_the_host_name_and_an_unknown_one_is_named(rig):
     del rig.environment["NODE_NAME"]
-    assert socket.gethostname().lower() in rig.launch().wait_for_log("it knows no node .* set --node_name")
+    assert socket.gethostname().lower() in rig.launch_plugin().wait_for_log("it knows no node .* set --node_name")
 
 
 @pytest.mark.parametrize("in_cluster", [False, True])
@@ -93,7 +93,7 @@ def test_proxy_is_used_only_outside_a_cluster(rig, in_cluster):
             rig.environment |= {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(rig.api.port)}
         log_in_as(rig, {"token": rig.api.token}, **{"proxy-url": rig.environment["HTTPS_PROXY"]})
         try:
-            rig.launch()
+            rig.launch_plugin()
             until(lambda: asked or rig.report())
         finally:
             proxy.shutdown()

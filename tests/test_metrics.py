@@ -21,11 +21,11 @@ def status_of(rig, path):
 def test_chips_and_containers_have_their_own_figures_also_after_a_restart(rig):
     rig.driver.set(1, fail_hbm=-8010, ddr_mib=15000, utilization=101)
     rig.start_with_metrics()
-    rig.run("job", rig.ask(0, init=True), rig.ask(2, template="vir05_1c_16g"), rig.ask(5, 3))
+    rig.run_pod("job", rig.ask(0, init=True), rig.ask(2, template="vir05_1c_16g"), rig.ask(5, 3))
     until(lambda: rig.scrape("ascend_device_plugin_allocate_duration_seconds_bucket", le="+Inf") == [3])
     assert rig.scrape("ascend_device_plugin_allocations_total", outcome="granted") == [3]
     assert rig.scrape("ascend_device_plugin_registrations_total") == [1]
-    rig.daemon.stop()
+    rig.plugin.stop()
     rig.start_with_metrics()
 
     host = {"device_index": 2, "device_uuid": rig.driver.uuid(2), "device_type": "Ascend-"}
@@ -61,7 +61,7 @@ def test_soft_slice_use_is_read_and_a_hostile_file_harms_nothing(rig):
     (rig.folder / "elsewhere").write_bytes(shmem)
     rig.enable_soft_slicing()
     rig.start_with_metrics()
-    rig.run("job", rig.ask(4, 1, quota_mib=1000), *[rig.ask(0, quota_mib=10)] * 4)
+    rig.run_pod("job", rig.ask(4, 1, quota_mib=1000), *[rig.ask(0, quota_mib=10)] * 4)
     files = [folder / "vnpu_local_shmem" for folder in sorted(rig.host.glob("usr/local/hami-vnpu-core/containers/*"))]
     files[0].write_bytes(shmem + b"fields of a later build")
     os.mkfifo(files[1])
@@ -81,7 +81,7 @@ def test_floods_and_slow_clients_cost_no_threads_and_no_requests(rig):
             clients.enter_context(socket.create_connection(rig.metrics_endpoint)).sendall(b"GET /metr")
         assert status_of(rig, "/healthz") == 200
         flood = pool.map(lambda _: status_of(rig, "/metrics"), range(200))
-        assert rig.run("job", rig.ask(0)) == [{"ASCEND_VISIBLE_DEVICES": "0"}]
+        assert rig.run_pod("job", rig.ask(0)) == [{"ASCEND_VISIBLE_DEVICES": "0"}]
         assert list(flood).count(200) > 100
         assert daemon.footprint()["threads"] <= threads + 16
     assert sum("GET /api/v1/pods" in request and "Pending" not in request for request in rig.api.requests) <= 4

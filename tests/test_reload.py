@@ -17,7 +17,7 @@ def test_symlink_swap_rename_and_write_in_place_take_effect(rig):
     (mount / "..data").symlink_to("..v1")
     (mount / "device-config.yaml").symlink_to("..data/device-config.yaml")
     rig.config_file = mount
-    daemon = rig.start()
+    daemon = rig.start_plugin()
 
     (mount / "..new").symlink_to("..v2")
     (mount / "..new").rename(mount / "..data")
@@ -32,12 +32,12 @@ def test_symlink_swap_rename_and_write_in_place_take_effect(rig):
     rig.node_config_file.write_text("nodes: [{name: npu-node-a, filterDevices: {index: [3]}}]")
     until(lambda: rig.offer(3) == (set(), None, None) and len(rig.kubelet.devices) == 56)
     with pytest.raises(AdmissionError, match="which this node does not offer"):
-        rig.run("job", rig.ask(3))
+        rig.run_pod("job", rig.ask(3))
     assert len(rig.kubelet.registrations) == 1
 
 
 def test_broken_edit_is_reported_once_and_the_last_good_config_stays(rig):
-    daemon, good = rig.start(), rig.config_file.read_text()
+    daemon, good = rig.start_plugin(), rig.config_file.read_text()
     for number, broken in enumerate(["vnpus: [", good.replace("chipName: 910B3", "chipName: other")], 1):
         rig.config_file.write_text(broken)
         daemon.popen.send_signal(signal.SIGHUP)
@@ -47,6 +47,6 @@ def test_broken_edit_is_reported_once_and_the_last_good_config_stays(rig):
     rig.config_file.write_text(good.replace("Ascend910B3", "Ascend910B"))
     until(lambda: rig.kubelet.registrations[-1].resource_name == "huawei.com/Ascend910B" and rig.kubelet.devices)
     until(lambda: not any("Ascend910B3" in key for key in rig.api.node_annotations()))
-    assert rig.run("job", rig.ask(1)) == [{"ASCEND_VISIBLE_DEVICES": "1"}]
+    assert rig.run_pod("job", rig.ask(1)) == [{"ASCEND_VISIBLE_DEVICES": "1"}]
     assert len(rig.api.events("ConfigRejected")) == 2
     daemon.wait_for_log("32 device IDs are taken from the kubelet")

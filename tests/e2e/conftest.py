@@ -33,7 +33,7 @@ def serve(cluster, *flags, **options):
     """Start the plugin as a host process."""
     plugin = cluster.launch_plugin(*flags, **options)
     plugin.wait_for_log("registered")
-    until(lambda: cluster.allocatable(WORD) == 32 and f"hami.io/node-register-{WORD}" in cluster.annotations())
+    until(lambda: cluster.allocatable(WORD) == 32 and f"hami.io/node-register-{WORD}" in cluster.node_annotations())
     return plugin
 
 

@@ -15,7 +15,7 @@ from tests.helpers import stays
 
 def assert_serves(cluster, name):
     until(lambda: cluster.allocatable(WORD) == 32)
-    cluster.book(name, cluster.driver.ask(7))
+    cluster.assign(name, cluster.driver.ask(7))
     assert cluster.read_env(name) == {"ASCEND_VISIBLE_DEVICES": "7"}
 
 
@@ -34,7 +34,7 @@ def test_sick_chip_leaves_allocatable_and_returns_while_its_pod_runs_on(cluster)
 
 def test_pod_whose_init_container_held_a_chip_survives_kubelet_restarts(cluster):
     plugin = serve(cluster)
-    cluster.book("job", cluster.driver.ask(1, init=True), cluster.driver.ask(2))
+    cluster.assign("job", cluster.driver.ask(1, init=True), cluster.driver.ask(2))
     cluster.wait_for_pod("job")
     before = identify(cluster, "job")
     for restart in range(3):
@@ -60,20 +60,20 @@ def test_deleted_socket_and_an_overlapping_plugins_exit(cluster):
 def test_allocate_rides_out_a_restart_of_the_api_server(cluster):
     plugin = serve(cluster)
     plugin.popen.send_signal(signal.SIGSTOP)  # so that the kubelet's call is waiting when the server goes
-    cluster.book("job", cluster.driver.ask(3))
+    cluster.assign("job", cluster.driver.ask(3))
     assert stays(lambda: cluster.pod("job")["status"]["phase"] == "Pending", 1)
     cluster.stop("kube-apiserver")
     plugin.popen.send_signal(signal.SIGCONT)
     cluster.start("kube-apiserver")
     cluster.wait_for_api()
     assert cluster.read_env("job") == {"ASCEND_VISIBLE_DEVICES": "3"}
-    until(lambda: LOCK not in cluster.annotations())
+    until(lambda: LOCK not in cluster.node_annotations())
 
 
 def test_sigkill_during_a_call_fails_that_pod_alone_and_its_lock_goes(cluster):
     plugin = serve(cluster)
     plugin.popen.send_signal(signal.SIGSTOP)
-    cluster.book("victim", cluster.driver.ask(0, template="vir10_3c_32g"))
+    cluster.assign("victim", cluster.driver.ask(0, template="vir10_3c_32g"))
     assert stays(lambda: cluster.pod("victim")["status"]["phase"] == "Pending", 1)
     plugin.stop(signal.SIGKILL)
     assert cluster.wait_for_pod("victim")["phase"] == "Failed"
@@ -81,7 +81,7 @@ def test_sigkill_during_a_call_fails_that_pod_alone_and_its_lock_goes(cluster):
     cluster.api("POST", PODS_PATH, cluster.make_pod("heir", cluster.driver.ask(4)))
     assert cluster.read_env("heir") == {"ASCEND_VISIBLE_DEVICES": "4"}
     until(lambda: "DeadLockReleased" in cluster.kubectl("describe", "node"), 60, every=0.5)
-    assert LOCK not in cluster.annotations()
+    assert LOCK not in cluster.node_annotations()
 
 
 def reboot(cluster, plugin):

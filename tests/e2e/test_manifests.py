@@ -39,7 +39,7 @@ def roll_out_and_run_a_pod(cluster, physical_id):
     cluster.kubectl("rollout", "status", "--timeout=120s", *DAEMONSET)
     until(lambda: "registered" in cluster.kubectl("logs", *DAEMONSET), every=0.5)
     until(lambda: cluster.allocatable(WORD) == 32)
-    cluster.book(f"on-{physical_id}", cluster.driver.ask(physical_id))
+    cluster.assign(f"on-{physical_id}", cluster.driver.ask(physical_id))
     assert cluster.read_env(f"on-{physical_id}") == {"ASCEND_VISIBLE_DEVICES": str(physical_id)}
     return identify(cluster, f"on-{physical_id}")
 

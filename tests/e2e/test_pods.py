@@ -22,18 +22,18 @@ def test_three_containers_under_the_go_plugins_rights(cluster):
     cluster.driver.plug_in(PRESETS["310P Duo"])
     plugin, ask = cluster.launch_plugin(), cluster.driver.ask
     until(lambda: cluster.allocatable("Ascend310P") == 28)
-    entries = until(lambda: parse_register(cluster.annotations()))
+    entries = until(lambda: parse_register(cluster.node_annotations()))
     expected = [(cluster.driver.uuid(physical_id), n, 7, 21527) for n, physical_id in enumerate((2, 3, 6, 7))]
     assert [(e["id"], e["index"], e["count"], e["devmem"]) for e in entries] == expected
-    assert cluster.annotations()["hami.io/node-handshake-Ascend310P"].startswith("Reported_")
+    assert cluster.node_annotations()["hami.io/node-handshake-Ascend310P"].startswith("Reported_")
 
-    cluster.book("job", ask(6, template="vir01"), ask(6, template="vir04"), ask(3))
+    cluster.assign("job", ask(6, template="vir01"), ask(6, template="vir04"), ask(3))
     assert [cluster.read_env("job", f"c{n}") for n in range(3)] == [
         {"ASCEND_VISIBLE_DEVICES": "6", "ASCEND_VNPU_SPECS": "vir01"},
         {"ASCEND_VISIBLE_DEVICES": "6", "ASCEND_VNPU_SPECS": "vir04"},
         {"ASCEND_VISIBLE_DEVICES": "3"},
     ]
-    assert LOCK not in cluster.annotations()
+    assert LOCK not in cluster.node_annotations()
     assert cluster.pod("job")["metadata"]["annotations"]["hami.io/bind-phase"] == "success"
     assert "WARNING" not in plugin.log()
 
@@ -52,7 +52,7 @@ def test_sixteen_booked_and_four_stray_pods_at_once(cluster):
     serve(cluster)
     asks = [cluster.driver.ask(n // 2, template=[SMALL, LARGE][n % 2]) for n in range(16)]
     pods = [cluster.make_pod(f"pod-{n}", ask) for n, ask in enumerate(asks)]
-    pods += [cluster.make_pod(f"stray-{n}", asks[0], booked=False) for n in range(4)]
+    pods += [cluster.make_pod(f"stray-{n}", asks[0], assigned=False) for n in range(4)]
     random.Random(1).shuffle(pods)
     for pod in pods:
         cluster.api("POST", PODS_PATH, pod)
@@ -73,12 +73,12 @@ def test_without_the_ascend_runtime_a_pod_sees_only_its_own_chips_node(cluster):
     for name in ["davinci_manager", "hisi_hdc", *(f"davinci{n}" for n in range(8))]:
         os.mknod(f"/dev/{name}", stat.S_IFCHR | 0o666, os.stat("/dev/null").st_rdev)
     serve(cluster, "--pass_device_specs")
-    cluster.book("whole", cluster.driver.ask(5))
+    cluster.assign("whole", cluster.driver.ask(5))
     assert cluster.read_env("whole") == {"ASCEND_VISIBLE_DEVICES": "5"}
     script = "ls /dev | grep -e davinci -e hisi; cd /usr/local/Ascend/driver/lib64/driver; ls; touch x 2>&1 || true"
     seen = cluster.kubectl("exec", "whole", "--", "sh", "-c", script).splitlines()
     assert seen == ["davinci5", "davinci_manager", "hisi_hdc", "libdcmi.so", "touch: x: Read-only file system"]
-    cluster.book("sliced", cluster.driver.ask(1, template=SMALL))
+    cluster.assign("sliced", cluster.driver.ask(1, template=SMALL))
     assert "only Ascend Docker Runtime can create" in cluster.wait_for_pod("sliced")["message"]
 
 
@@ -87,7 +87,7 @@ def test_soft_slices_have_their_own_quotas_mounts_and_metrics(cluster, tmp_path)
     (tmp_path / "nodes.yaml").write_text("nodes: [{name: npu-node-a, hami-vnpu-core: true}]")
     flags = [f"--node_config_file={tmp_path}/nodes.yaml", "--check_idle_vnpu_interval=1"]
     serve(cluster, *flags, HAMI_VNPU_ASSETS_PATH=str(tmp_path))
-    cluster.book("soft", *(cluster.driver.ask(2, quota_mib=mib, cores=40) for mib in (1000, 2000)))
+    cluster.assign("soft", *(cluster.driver.ask(2, quota_mib=mib, cores=40) for mib in (1000, 2000)))
     assert [cluster.read_env("soft", name)["NPU_MEM_QUOTA"] for name in ("c0", "c1")] == ["1000", "2000"]
     script = "cat /etc/ld.so.preload; ls /hami-vnpu-core/*.so; touch $NPU_GLOBAL_SHM_PATH; "
     script += "head -c 6200 /dev/zero > $NPU_LOCAL_SHM_PATH"
@@ -101,7 +101,7 @@ def test_soft_slices_have_their_own_quotas_mounts_and_metrics(cluster, tmp_path)
 
 def test_idle_pod_keeps_its_vnpu_and_one_without_an_image_does_not(cluster):
     serve(cluster, "--check_idle_vnpu_interval=1")
-    cluster.book("idle", cluster.driver.ask(0, template=SMALL))
+    cluster.assign("idle", cluster.driver.ask(0, template=SMALL))
     stuck = cluster.make_pod("stuck", cluster.driver.ask(1, template=SMALL))
     stuck["spec"]["containers"][0]["image"] = "localhost/missing:test"
     cluster.api("POST", PODS_PATH, stuck)

@@ -22,7 +22,7 @@ def test_promtool_accepts_rules_and_exposition_and_the_queries_give_the_simulate
     cluster.driver.set(5, health=2)
     cluster.launch_plugin("--npu_exporter_metrics")
     until(lambda: cluster.allocatable("Ascend910B3") == 28)
-    cluster.book("job", cluster.driver.ask(3, template="vir05_1c_16g"))
+    cluster.assign("job", cluster.driver.ask(3, template="vir05_1c_16g"))
     cluster.wait_for_pod("job")
     exposition = fetch("http://127.0.0.1:9395/metrics")[1]
     lint = subprocess.run(["promtool", "check", "metrics"], input=exposition, capture_output=True, text=True)

@@ -56,9 +56,9 @@ def assert_serves_a_pod(rig, *command, find_driver=True):
     daemon.wait_for_log("registered.*(\n.*)+registered")
     until(rig.kubelet.healthy)
     expected = [{"ASCEND_VISIBLE_DEVICES": "3", "ASCEND_VNPU_SPECS": "vir05_1c_16g"}]
-    assert rig.run("job", rig.ask(3, template="vir05_1c_16g")) == expected
+    assert rig.run_pod("job", rig.ask(3, template="vir05_1c_16g")) == expected
     assert rig.scrape("hami_vgpu_memory_limit_bytes") == [16384 << 20]
-    rig.launch("--check").wait_for_log("ok   config")
+    rig.launch_plugin("--check").wait_for_log("ok   config")
     assert daemon.stop() == 0
 
 
