@@ -2,12 +2,14 @@
 PYTHON ?= python3
 IMAGE ?= localhost/ascend-device-plugin:latest
 BUILDER ?= $(if $(shell command -v docker),docker,buildah)
+K8S ?= 1.34
 BUNDLE_PYTHONS ?= 3.9 3.10 3.11 3.12 3.13 3.14
 
 VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' ascend_device_plugin.py)
 BUNDLED := ascend_device_plugin.py deviceplugin_pb2.py deviceplugin_pb2_grpc.py config.yaml daemonset.yaml \
 	Dockerfile .dockerignore requirements.txt README.md README_cn.md docs examples
 RUN := .venv/bin/python
+export K8S
 export GRPC_VERBOSITY := ERROR
 export GRPC_ENABLE_FORK_SUPPORT := 0
 
@@ -26,7 +28,7 @@ lint: .venv/lint
 	.venv/bin/mypy
 
 e2e: .venv/dev cluster-tools
-	testbed/sandbox.sh $(RUN) -m pytest -v tests/e2e $(ARGS)
+	testbed/sandbox.sh $(RUN) -m pytest -v $(or $(TESTS),tests/e2e) $(ARGS)
 
 test-packaging: .venv/dev
 	$(RUN) -m pytest -v tests/packaging $(ARGS)

@@ -1,15 +1,18 @@
-# Needs HAMi's ConfigMap hami-scheduler-device, nodes labelled ascend=on, and the image: see docs/install.md.
+# For clusters with HAMi or Volcano. With neither, use daemonset-standalone.yaml.
+# Needs the ConfigMap hami-scheduler-device, nodes labelled ascend=on, and the image: see docs/install.md.
 # Names and selector are those of HAMi's Go plugin, so this file applies over its manifest.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: hami-ascend
   namespace: kube-system
+  labels: {app.kubernetes.io/component: hami-ascend-device-plugin}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: hami-ascend
+  labels: {app.kubernetes.io/component: hami-ascend-device-plugin}
 rules:
 # This plugin uses neither watch nor update. Go pods need them during a migration and after a rollback.
 - apiGroups: [""]
@@ -18,14 +21,12 @@ rules:
 - apiGroups: [""]
   resources: [nodes]
   verbs: [get, update, patch]
-- apiGroups: [""]
-  resources: [events]
-  verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: hami-ascend
+  labels: {app.kubernetes.io/component: hami-ascend-device-plugin}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -35,7 +36,33 @@ subjects:
   name: hami-ascend
   namespace: kube-system
 ---
-apiVersion: node.k8s.io/v1
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: hami-ascend-events
+  labels: {app.kubernetes.io/component: hami-ascend-device-plugin}
+rules:
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: hami-ascend-events
+  labels: {app.kubernetes.io/component: hami-ascend-device-plugin}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: hami-ascend-events
+subjects:
+- kind: ServiceAccount
+  name: hami-ascend
+  namespace: kube-system
+---
+# Workloads may name it. It has no label, so that an uninstall by label leaves it:
+#   kubectl delete -f daemonset.yaml -l app.kubernetes.io/component
+apiVersion: node.k8s.io/v1  # before Kubernetes 1.20: v1beta1
 kind: RuntimeClass
 metadata:
   name: ascend
@@ -49,6 +76,7 @@ metadata:
   labels:
     app.kubernetes.io/component: hami-ascend-device-plugin
 spec:
+  updateStrategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}  # before Kubernetes 1.22, delete this line
   selector:
     matchLabels:
       app.kubernetes.io/component: hami-ascend-device-plugin
@@ -95,24 +123,31 @@ spec:
         - {name: device-plugin, mountPath: /var/lib/kubelet/device-plugins}
         - {name: pod-resource, mountPath: /var/lib/kubelet/pod-resources}
         - {name: hiai-driver, mountPath: /usr/local/Ascend/driver, readOnly: true}
+        # The plugin passes a driver file to containers only if it sees that the host has it.
+        - {name: host-etc, mountPath: /host/etc, readOnly: true}
+        - {name: host-usr-local, mountPath: /host/usr/local, readOnly: true}
         # These two serve soft slices.
         - {name: hami-vnpu-core, mountPath: /usr/local/hami-vnpu-core}
         - {name: hami-shared-region, mountPath: /usr/local/hami-shared-region}
-        # Whole folders: edits to a ConfigMap never reach a subPath mount.
+        # Whole directories: edits to a ConfigMap never reach a subPath mount.
         - {name: ascend-config, mountPath: /etc/ascend-device-plugin/devices, readOnly: true}
         - {name: ascend-node-config, mountPath: /etc/ascend-device-plugin/nodes, readOnly: true}
       volumes:
       - name: device-plugin
-        hostPath: {path: /var/lib/kubelet/device-plugins}
+        hostPath: {path: /var/lib/kubelet/device-plugins}  # the same whatever the kubelet's --root-dir
       - name: pod-resource
-        hostPath: {path: /var/lib/kubelet/pod-resources}
+        hostPath: {path: /var/lib/kubelet/pod-resources}  # under the kubelet's --root-dir
       - name: hiai-driver
         hostPath: {path: /usr/local/Ascend/driver}
+      - name: host-etc
+        hostPath: {path: /etc}
+      - name: host-usr-local
+        hostPath: {path: /usr/local}
       - name: hami-vnpu-core
         hostPath: {path: /usr/local/hami-vnpu-core, type: DirectoryOrCreate}
       - name: hami-shared-region
         hostPath: {path: /usr/local/hami-shared-region, type: DirectoryOrCreate}
       - name: ascend-config
-        configMap: {name: hami-scheduler-device}
+        configMap: {name: hami-scheduler-device, optional: true}  # without it, the plugin's log says what to do
       - name: ascend-node-config
         configMap: {name: hami-device-node-config, optional: true}
