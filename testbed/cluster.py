@@ -8,6 +8,7 @@ from __future__ import annotations
 import http.client
 import json
 import os
+import re
 import select
 import signal
 import ssl
@@ -25,20 +26,29 @@ from testbed.apiserver import format_kubeconfig, inline_certificate
 from testbed.driver import PROJECT, Driver
 from testbed.images import Images
 from testbed.process import SCRIPT, Process, run, until
-from testbed.rig import NODE, parse_register
+from testbed.rig import NODE, fetch, parse_register
 from testbed.scheduler import IMAGE, LOCK, Ask, Json, format_lock, make_pod
 
-NODE_IP, SERVICE_IP = "10.250.0.1", "10.96.0.1"  # sandbox.sh puts both on lo
-NODE_PATH, PODS_PATH = f"/api/v1/nodes/{NODE}", "/api/v1/namespaces/default/pods"
+# sandbox.sh puts both addresses on lo.
+NODE_IP = "10.250.0.1"
+SERVICE_IP = "10.96.0.1"
+NODE_PATH = f"/api/v1/nodes/{NODE}"
+PODS_PATH = "/api/v1/namespaces/default/pods"
 PLUGIN_USER = "system:serviceaccount:kube-system:hami-ascend"
+METRICS_URL = "http://127.0.0.1:9395/metrics"
+DEVICE_PLUGINS = Path("/var/lib/kubelet/device-plugins")
+CHECKPOINT = DEVICE_PLUGINS / "kubelet_internal_checkpoint"
+POD_RESOURCES_SOCKET = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
+CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
+PATIENCE_SECONDS = 120  # a loaded machine takes that long to start a component or a pod
 CONTAINERD = """
 version = 2
-root = "{folder}/containerd"
+root = "{directory}/containerd"
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{pause}"
 disable_apparmor = true
 restrict_oom_score_adj = true
-cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "{folder}/cni" }}
+cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "{directory}/cni" }}
 """
 NETWORK = {
     "cniVersion": "0.4.0",
@@ -50,9 +60,7 @@ NETWORK = {
 KUBELET = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
     "kind": "KubeletConfiguration",
-    "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
     "cgroupDriver": "cgroupfs",
-    "failCgroupV1": False,
     "failSwapOn": False,
     "oomScoreAdj": 0,
     "protectKernelDefaults": True,  # if sandbox.sh missed a sysctl, stop instead of changing the host
@@ -64,6 +72,12 @@ KUBELET = {
     "syncFrequency": "3s",  # how soon a ConfigMap's edit reaches a pod
     "authorization": {"mode": "AlwaysAllow"},
 }
+
+
+def read_kubernetes_version() -> tuple[int, int]:
+    """The major and minor version of the kubelet on the PATH."""
+    major, minor = re.findall(r"\d+", run("kubelet", "--version"))[:2]
+    return int(major), int(minor)
 
 
 class Client:
@@ -99,44 +113,53 @@ class Cluster:
     def __init__(self) -> None:
         if "NPU_SANDBOX" not in os.environ:
             raise RuntimeError("a kubelet would change this host: use make e2e or make bench")
-        self.folder = Path(os.environ["NPU_SANDBOX"], "cluster")
-        (self.folder / "cni").mkdir(parents=True)
-        self.authority, self.images = trustme.CA(), Images(self.folder / "images")
-        self.driver = Driver(Path("/"), Path("/var/lib/kubelet/device-plugins/simulated-dcmi"), [])
+        self.directory = Path(os.environ["NPU_SANDBOX"], "cluster")
+        self.folder = self.directory
+        (self.directory / "cni").mkdir(parents=True)
+        self.version = read_kubernetes_version()
+        self.authority = trustme.CA()
+        self.images = Images(self.directory / "images")
+        self.driver = Driver(Path("/"), DEVICE_PLUGINS / "simulated-dcmi", [])
+        self.ask = self.driver.ask
         self.processes: dict[str, Process] = {}
         self._commands = self._configure()
         self.start("etcd", "containerd", "kube-apiserver")
         self.images.build_busybox(IMAGE)
-        until(lambda: os.path.exists("/run/containerd/containerd.sock"))
+        until(lambda: os.path.exists(CONTAINERD_SOCKET), PATIENCE_SECONDS)
         self.images.load(IMAGE)
         self.wait_for_api()
         self.start("kubelet", "kube-controller-manager", "kube-scheduler")
-        until(lambda: self.node() and not self.node()["spec"].get("taints"), 120)
-        until(lambda: self.api("GET", "/api/v1/namespaces/default/serviceaccounts/default"), 120)
+        until(lambda: self.node() and not self.node()["spec"].get("taints"), PATIENCE_SECONDS, every=0.1)
+        until(lambda: self.api("GET", "/api/v1/namespaces/default/serviceaccounts/default"), PATIENCE_SECONDS)
+
+    # --- The components ---
 
     def _write(self, name: str, content: object) -> str:
-        (self.folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
-        return str(self.folder / name)
+        path = self.directory / name
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        return str(path)
+
+    def _write_pem(self, name: str, certificate: trustme.LeafCert) -> str:
+        return self._write(name, certificate.private_key_and_cert_chain_pem.bytes().decode())
 
     def _configure(self) -> dict[str, list[str]]:
-        def write_pem(name: str, certificate: trustme.LeafCert) -> str:
-            return self._write(name, certificate.private_key_and_cert_chain_pem.bytes().decode())
-
+        """Write the components' files. Returns their command lines."""
         admin = self.authority.issue_cert("admin", common_name="admin", organization_name="system:masters")
-        node = self.authority.issue_cert(NODE, common_name=f"system:node:{NODE}", organization_name="system:nodes")
-        ca, admin_pem = self._write("ca.pem", self.authority.cert_pem.bytes().decode()), write_pem("admin.pem", admin)
-        server = write_pem("server.pem", self.authority.issue_cert(NODE_IP, SERVICE_IP))
+        admin_pem = self._write_pem("admin.pem", admin)
+        server = self._write_pem("server.pem", self.authority.issue_cert(NODE_IP, SERVICE_IP))
+        ca = self._write("ca.pem", self.authority.cert_pem.bytes().decode())
         tls = ssl.create_default_context(cafile=ca)
         tls.load_cert_chain(admin_pem)
-        self.api, self.kubeconfig = Client(tls), self.write_kubeconfig("admin", inline_certificate(admin))
+        self.api = Client(tls)
+        self.kubeconfig = self.write_kubeconfig("admin", inline_certificate(admin))
         self._write("cni/10-pods.conf", NETWORK)
+        containerd = self._write("containerd.toml", CONTAINERD.format(directory=self.directory, pause=IMAGE))
         rule = {"level": "Metadata", "users": [PLUGIN_USER], "omitStages": ["RequestReceived"]}
         audit = self._write("audit.json", {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [rule]})
-        kubelet = self._write("kubelet.json", {**KUBELET, "authentication": {"x509": {"clientCAFile": ca}}})
         controller = f"--kubeconfig={self.kubeconfig} --leader-elect=false --secure-port=0"
         commands = {
-            "etcd": f"--data-dir={self.folder}/etcd --heartbeat-interval=20 --election-timeout=100",
-            "containerd": "--config " + self._write("cd.toml", CONTAINERD.format(folder=self.folder, pause=IMAGE)),
+            "etcd": f"--data-dir={self.directory}/etcd --heartbeat-interval=20 --election-timeout=100",
+            "containerd": f"--config={containerd}",
             "kube-apiserver": f"""
                 --etcd-servers=http://127.0.0.1:2379 --secure-port=443 --advertise-address={NODE_IP}
                 --tls-cert-file={server} --tls-private-key-file={server} --client-ca-file={ca}
@@ -144,59 +167,102 @@ class Cluster:
                 --service-account-issuer=https://kubernetes.default.svc --service-account-key-file={server}
                 --service-account-signing-key-file={server} --kubelet-preferred-address-types=InternalIP
                 --kubelet-client-certificate={admin_pem} --kubelet-client-key={admin_pem}
-                --audit-log-path={self.folder}/audit.log --audit-policy-file={audit}""",
-            "kube-controller-manager": f"{controller} --root-ca-file={ca}",
+                --audit-log-path={self.directory}/audit.log --audit-policy-file={audit}""",
+            "kube-controller-manager": f"{controller} --root-ca-file={ca} --service-account-private-key-file={server}",
             "kube-scheduler": controller,
-            "kubelet": f"""--config={kubelet} --node-ip={NODE_IP}
-                --kubeconfig={self.write_kubeconfig("node", inline_certificate(node))}""",
+            "kubelet": self._configure_kubelet(ca),
         }
         return {name: [name, *arguments.split()] for name, arguments in commands.items()}
 
-    def write_kubeconfig(self, name: str, user: Json) -> str:
-        return self._write(f"{name}.kubeconfig", format_kubeconfig(f"https://{SERVICE_IP}", self.authority, user))
+    def _configure_kubelet(self, ca: str) -> str:
+        config: Json = {**KUBELET, "authentication": {"x509": {"clientCAFile": ca}}}
+        node = self.authority.issue_cert(NODE, common_name=f"system:node:{NODE}", organization_name="system:nodes")
+        flags = f"--node-ip={NODE_IP} --kubeconfig={self.write_kubeconfig('node', inline_certificate(node))}"
+        if self.version < (1, 27):
+            flags += f" --container-runtime=remote --container-runtime-endpoint=unix://{CONTAINERD_SOCKET}"
+        else:
+            config["containerRuntimeEndpoint"] = f"unix://{CONTAINERD_SOCKET}"
+        if self.version >= (1, 31):
+            config["failCgroupV1"] = False
+        return f"{flags} --config={self._write('kubelet.json', config)}"
 
-    def start(self, *names: str) -> None:
+    def write_kubeconfig(self, name: str, user: Json, server: str = f"https://{SERVICE_IP}") -> str:
+        return self._write(f"{name}.kubeconfig", format_kubeconfig(server, self.authority, user))
+
+    def start(self, *names: str, flags: Sequence[str] = ()) -> None:
         for name in names:
-            self.processes[name] = Process(self._commands[name], self.folder / f"{name}.log")
+            self.processes[name] = Process([*self._commands[name], *flags], self.directory / f"{name}.log")
 
     def stop(self, *names: str) -> None:
         for name in names:
             self.processes[name].stop(signal.SIGKILL)
 
+    def restart_kubelet(self, *flags: str) -> None:
+        """The flags last until the next restart. This does not wait for the new kubelet."""
+        self.stop("kubelet")
+        self.start("kubelet", flags=flags)
+
     def wait_for_api(self) -> None:
-        until(lambda: self.api("GET", "/apis/rbac.authorization.k8s.io/v1/clusterroles/system:node"), 120)
-        until(lambda: self.api("GET", "/api/v1/namespaces/kube-system"), 120)
+        role = "/apis/rbac.authorization.k8s.io/v1/clusterroles/system:node"
+        until(lambda: self.api("GET", role), PATIENCE_SECONDS, every=0.1)
+        until(lambda: self.api("GET", "/api/v1/namespaces/kube-system"), PATIENCE_SECONDS)
 
     def kubectl(self, *arguments: str | Path, stdin: str = "") -> str:
-        return run(
-            "kubectl", f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder}/kube", *arguments, stdin=stdin
-        )
+        options = [f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.directory}/kube"]
+        return run("kubectl", *options, *arguments, stdin=stdin)
+
+    def helm(self, *arguments: str | Path, stdin: str = "") -> str:
+        environment = {"PATH": os.environ["PATH"], "HOME": str(self.directory), "KUBECONFIG": self.kubeconfig}
+        return run("helm", *arguments, stdin=stdin, env=environment)
+
+    def reset(self) -> None:
+        """Remove the pods, the host's plugins, and what those wrote on the node."""
+        self.delete_pods()
+        for name, process in self.processes.items():
+            if name.startswith("plugin-"):
+                process.stop()
+        ours = [key for key in self.node_annotations() if key.startswith(("hami", "ascend-device-plugin/"))]
+        self.annotate_node(dict.fromkeys(ours))
+        self.api("DELETE", "/api/v1/namespaces/default/events")
+        until(lambda: not self._count_npus(), PATIENCE_SECONDS)
+
+    # --- The plugin ---
 
     def create_plugin_token(self) -> str:
         path = "/api/v1/namespaces/kube-system/serviceaccounts/hami-ascend/token"
         return str(self.api("POST", path, {"spec": {"expirationSeconds": 86400}})["status"]["token"])
 
     def list_plugin_requests(self) -> list[Json]:
-        return [json.loads(line) for line in (self.folder / "audit.log").read_text().splitlines()]
+        return [json.loads(line) for line in (self.directory / "audit.log").read_text().splitlines()]
 
     def launch_plugin(self, *flags: str, command: Sequence[str] = SCRIPT, **environment: str) -> Process:
-        """Run the daemon on the host with its service account's rights. It finds driver and node name by itself."""
-        kubeconfig = self.write_kubeconfig("plugin", {"token": self.create_plugin_token()})
+        """Run the daemon on the host with its service account's permissions. It finds driver and node name itself."""
         name = f"plugin-{len(self.processes)}"
+        kubeconfig = self.write_kubeconfig(name, {"token": self.create_plugin_token()})
+        config = [] if "--standalone" in flags else [f"--config_file={PROJECT}/config.yaml"]
         self.processes[name] = Process(
-            [*command, f"--config_file={PROJECT}/config.yaml", *flags],
-            self.folder / f"{name}.log",
+            [*command, *config, *flags],
+            self.directory / f"{name}.log",
             {"KUBECONFIG": kubeconfig, "PATH": os.environ["PATH"], **environment},
         )
         return self.processes[name]
 
-    def reset(self) -> None:
-        """Remove the pods, the host's plugins, and what those wrote on the node."""
-        self.delete_pods()
-        for name in (name for name in self.processes if name.startswith("plugin-")):
-            self.processes[name].stop()
-        self.annotate_node({key: None for key in self.node_annotations() if key.startswith("hami")})
-        until(lambda: not any(map(self.allocatable, ("Ascend910B3", "Ascend310P"))))
+    def start_plugin(self, *flags: str, command: Sequence[str] = SCRIPT, **environment: str) -> Process:
+        """Launch the daemon, and wait until the kubelet has its chips, and the scheduler too unless there is none."""
+        self.plugin = self.launch_plugin(*flags, command=command, **environment)
+        until(lambda: "registered" in self.plugin.log(), PATIENCE_SECONDS)
+        until(self._count_npus, PATIENCE_SECONDS, every=0.1)
+        if "--standalone" not in flags:
+            until(self.report, PATIENCE_SECONDS)
+        return self.plugin
+
+    def scrape(self, name: str, **labels: object) -> list[float]:
+        """The values of the series that have this name and these labels."""
+        series = re.findall(rf"^{name}({{.*}})? (\S+)$", fetch(METRICS_URL)[1], re.MULTILINE)
+        wanted = {f'{key}="{value}"' for key, value in labels.items()}
+        return [float(value) for pairs, value in series if wanted <= set(pairs.strip("{}").split(","))]
+
+    # --- The node ---
 
     def node(self) -> Json:
         return self.api("GET", NODE_PATH)
@@ -207,32 +273,83 @@ class Cluster:
     def annotate_node(self, annotations: Json) -> None:
         self.api("PATCH", NODE_PATH, {"metadata": {"annotations": annotations}})
 
-    def allocatable(self, word: str) -> int:
-        return int(self.node().get("status", {}).get("allocatable", {}).get(f"huawei.com/{word}", 0))
+    def lock(self) -> str | None:
+        return self.node_annotations().get(LOCK)
+
+    def report(self) -> list[Json]:
+        return parse_register(self.node_annotations())
+
+    def events(self, reason: str) -> list[str]:
+        """The messages of the events that have this reason."""
+        found = self.api("GET", f"/api/v1/events?fieldSelector=reason={reason}")
+        return [event["message"] for event in found.get("items", [])]
+
+    def _read_allocatable(self) -> dict[str, int]:
+        """The node's free and used NPU devices, by the last part of their resource's name."""
+        allocatable = self.node().get("status", {}).get("allocatable", {})
+        ours = [name for name in allocatable if name.startswith("huawei.com/")]
+        return {name.removeprefix("huawei.com/"): int(allocatable[name]) for name in ours}
+
+    def _count_npus(self) -> int:
+        return sum(self._read_allocatable().values())
+
+    def allocatable(self, common_word: str) -> int:
+        return self._read_allocatable().get(common_word, 0)
+
+    # --- Pods ---
 
     def pod(self, name: str) -> Json:
         return self.api("GET", f"{PODS_PATH}/{name}")
 
     def list_device_ids(self) -> dict[str, list[str]]:
         """Of each pod that the kubelet has admitted."""
-        with grpc.insecure_channel("unix:/var/lib/kubelet/pod-resources/kubelet.sock") as channel:
-            call: Any = channel.unary_unary("/v1.PodResourcesLister/List", None, pb.ListPodResourcesResponse.FromString)
-            pods = call(b"").pod_resources
-        return {pod.name: [i for c in pod.containers for d in c.devices for i in d.device_ids] for pod in pods}
+        api = "v1" if self.version >= (1, 20) else "v1alpha1"
+        with grpc.insecure_channel(f"unix:{POD_RESOURCES_SOCKET}") as channel:
+            call: Any = channel.unary_unary(f"/{api}.PodResourcesLister/List")
+            pods = pb.ListPodResourcesResponse.FromString(call(b"")).pod_resources
+        device_ids: dict[str, list[str]] = {pod.name: [] for pod in pods}
+        for pod in pods:
+            for container in pod.containers:
+                for devices in container.devices:
+                    device_ids[pod.name] += devices.device_ids
+        return device_ids
 
-    def make_pod(self, name: str, *asks: Ask, **options: Any) -> Json:
-        return make_pod(name, NODE, parse_register(self.node_annotations())[0]["type"], asks, **options)
+    def _find_common_word(self) -> str:
+        """From the scheduler's report. A standalone plugin writes none, so then from what the kubelet offers."""
+        if report := self.report():
+            return str(report[0]["type"])
+        allocatable = self._read_allocatable()
+        return max(allocatable, key=allocatable.__getitem__)
 
-    def assign(self, name: str, *asks: Ask) -> None:
-        """As HAMi does: wait for the lock, take it, and bind."""
-        until(lambda: LOCK not in self.node_annotations(), 60, every=0.005)
-        pod = self.make_pod(name, *asks)
-        self.annotate_node({LOCK: format_lock(name)})
-        self.api("POST", PODS_PATH, pod)
+    def make_pod(self, name: str, *asks: Ask, assigned: bool = True) -> Json:
+        pod = make_pod(name, NODE, self._find_common_word(), asks, assigned=assigned)
+        pod["spec"]["automountServiceAccountToken"] = False  # before 1.21 the pod would need the token's Secret
+        return pod
+
+    def create_pod(self, pod: Json, *, lock: bool = False) -> Json:
+        """With `lock`, as HAMi does: wait for the node lock, take it, and bind."""
+        if lock:
+            until(lambda: not self.lock(), 60, every=0.005)
+            self.annotate_node({LOCK: format_lock(pod["metadata"]["name"])})
+        return self.api("POST", PODS_PATH, pod)
+
+    def assign(self, name: str, *asks: Ask, lock: bool = True, assigned: bool = True) -> Json:
+        """Do the scheduler's part."""
+        return self.create_pod(self.make_pod(name, *asks, assigned=assigned), lock=lock)
+
+    def run_pod(self, name: str, *asks: Ask) -> list[dict[str, str]]:
+        """Assign a pod and let it start. Returns each NPU container's env once the lock is gone."""
+        self.assign(name, *asks)
+        envs = [self.read_env(name, f"c{index}") for index, ask in enumerate(asks) if ask.uuids]
+        until(lambda: not self.lock())
+        return envs
+
+    def phase(self, name: str) -> str:
+        return str(self.pod(name).get("status", {}).get("phase", "Pending"))
 
     def wait_for_pod(self, name: str) -> Json:
         """The pod's status, once it is past Pending."""
-        until(lambda: self.pod(name).get("status", {}).get("phase", "Pending") != "Pending", 120, every=0.1)
+        until(lambda: self.phase(name) != "Pending", PATIENCE_SECONDS, every=0.1)
         return dict(self.pod(name)["status"])
 
     def read_env(self, name: str, container: str = "c0") -> dict[str, str]:
@@ -243,10 +360,15 @@ class Cluster:
         lines = until(lambda: self.kubectl("logs", name, "-c", container)).splitlines()
         return dict(line.split("=", 1) for line in lines if line.startswith(("ASCEND_", "NPU_")))
 
+    def delete_pod(self, name: str) -> None:
+        """Delete a pod, and wait until the kubelet has let go of its devices."""
+        self.api("DELETE", f"{PODS_PATH}/{name}?gracePeriodSeconds=1")
+        until(lambda: not self.pod(name), PATIENCE_SECONDS, every=0.1)
+
     def delete_pods(self) -> None:
-        """Delete the pods of the default namespace, and wait until the kubelet has let go of their devices."""
+        """The same for all pods of the default namespace."""
         self.api("DELETE", f"{PODS_PATH}?gracePeriodSeconds=1")
-        until(lambda: self.api("GET", PODS_PATH).get("items") == [], 120, every=0.2)
+        until(lambda: self.api("GET", PODS_PATH).get("items") == [], PATIENCE_SECONDS, every=0.2)
 
     def kill_containers(self) -> None:
         """What a reboot does to them."""

@@ -19,14 +19,19 @@ PYTHON_IMAGE = "localhost/python:test"
 class Images:
     """Owns a private buildah store."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self.buildah = ["buildah", f"--root={folder}/store", f"--runroot={folder}/run", "--storage-driver=overlay"]
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self.buildah = [
+            "buildah",
+            f"--root={directory}/store",
+            f"--runroot={directory}/run",
+            "--storage-driver=overlay",
+        ]
 
     def _make_root(self, name: str) -> Path:
-        root = self._folder / name
-        for folder in ("bin", "tmp", "etc", "usr/bin"):
-            (root / folder).mkdir(parents=True)
+        root = self._directory / name
+        for directory in ("bin", "tmp", "etc", "usr/bin"):
+            (root / directory).mkdir(parents=True)
         shutil.copy(shutil.which("busybox") or "busybox", root / "bin")
         for applet in set(run("busybox", "--list").split()) - {"busybox"}:
             (root / "bin" / applet).symlink_to("busybox")
@@ -61,7 +66,7 @@ class Images:
 
     def build_plugin(self, image: str) -> None:
         """Build the project's Dockerfile offline, from the wheels that `pip download` gave."""
-        context = self._folder / "context"
+        context = self._directory / "context"
         shutil.copytree(PROJECT / "build/wheels", context / "wheels")
         for file in (path for path in PROJECT.iterdir() if path.is_file()):
             shutil.copy(file, context)
@@ -69,7 +74,7 @@ class Images:
         run(*self.buildah, "build", *options, "-t", image, context)
 
     def load(self, image: str) -> None:
-        archive = self._folder / "image.tar"
+        archive = self._directory / "image.tar"
         run(*self.buildah, "push", image, f"docker-archive:{archive}:{image}")
         run("ctr", "-n", "k8s.io", "images", "import", archive)
         archive.unlink()

@@ -1,24 +1,44 @@
 #!/usr/bin/env bash
-# Installs what the real cluster needs, unless it is there: Debian's packages, and Kubernetes into build/.
+# Installs what the real cluster needs, unless it is there: Debian's packages, and into build/ Kubernetes $K8S,
+# etcd and Helm.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin
+K8S=${K8S:-1.34}
 
-missing=()
-for need in containerd:containerd runc:runc /usr/lib/cni/bridge:containernetworking-plugins ip:iproute2 \
-    buildah:buildah promtool:prometheus; do
-    command -v "${need%:*}" > /dev/null || missing+=("${need#*:}")
-done
-dpkg -s busybox-static > /dev/null 2>&1 || missing+=(busybox-static)
-if [ ${#missing[@]} != 0 ]; then
+install_debian_packages() {
+    local missing=()
+    for need in containerd:containerd runc:runc /usr/lib/cni/bridge:containernetworking-plugins ip:iproute2 \
+        buildah:buildah promtool:prometheus; do
+        command -v "${need%:*}" > /dev/null || missing+=("${need#*:}")
+    done
+    dpkg -s busybox-static > /dev/null 2>&1 || missing+=(busybox-static)
+    [ ${#missing[@]} != 0 ] || return 0
     [ "$(id -u)" = 0 ] || { echo "Installing ${missing[*]} needs root: run this with sudo." >&2; exit 1; }
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" > /dev/null
-fi
+}
 
-if [ ! -x build/kubernetes/bin/kubelet ]; then
+install_conda_packages() { # into this directory of build/
+    local prefix=$PWD/build/$1 conda
+    [ ! -e "$prefix/complete" ] || return 0
     conda=$(command -v micromamba || command -v mamba || command -v conda) ||
-        { echo "Kubernetes and etcd come from conda-forge: install micromamba, mamba or conda first." >&2; exit 1; }
-    "$conda" create -y -q -p "$PWD/build/kubernetes" --override-channels -c conda-forge \
-        kubernetes-{server,node,client}=1.34.3 etcd=3.4.16 actionlint
-fi
+        { echo "Kubernetes, etcd and Helm come from conda-forge: install micromamba, mamba or conda first." >&2; exit 1; }
+    rm -rf "$prefix"
+    "$conda" create -y -q -p "$prefix" --override-channels -c conda-forge "${@:2}" > /dev/null
+    touch "$prefix/complete"
+}
+
+case $K8S in
+    1.18) release=1.18.8 ;;
+    1.20) release=1.20.3 ;;
+    1.23) release=1.23.6 ;;
+    1.29) release=1.29.4 ;;
+    1.31) release=1.31.4 ;;
+    1.34) release=1.34.3 ;;
+    *) release=$K8S ;; # its newest patch release that conda-forge has
+esac
+
+install_debian_packages
+install_conda_packages cluster-tools etcd=3.4.16 kubernetes-helm=3.19.0 actionlint
+install_conda_packages "kubernetes-$K8S" kubernetes-{server,node,client}="$release"

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs a command as root in private namespaces and cgroups, where a kubelet cannot touch the host.
 # Every process, mount and interface ends with it. Changes to /etc, /opt, /usr, /var, /run and /dev are dropped.
+# Kubernetes $K8S, etcd and Helm are on its PATH, once install-cluster-tools.sh has run.
 set -euo pipefail
 
 hierarchies() { awk '$3 ~ /^cgroup2?$/ && $2 ~ "^/sys/fs/cgroup" { print $2, $3, $4 }' /proc/self/mounts; }
@@ -14,10 +15,10 @@ outside() {
     [ "$(id -u)" = 0 ] || { echo "The real cluster needs root: run this with sudo." >&2; exit 1; }
     groups=()
     trap 'for group in "${groups[@]}"; do find "$group" -depth -type d -delete || true; done' EXIT
-    while read -r folder type options; do
-        parent=$folder$(own_cgroup "$type" "$options")
+    while read -r directory type options; do
+        parent=$directory$(own_cgroup "$type" "$options")
         # Under cgroup v2 alone, only the root may both hold processes and pass controllers on.
-        [ "$folder" != /sys/fs/cgroup ] || parent=$folder
+        [ "$directory" != /sys/fs/cgroup ] || parent=$directory
         mkdir "$parent/npu-sandbox-$$"
         groups+=("$parent/npu-sandbox-$$")
         for file in cpuset.cpus cpuset.mems; do
@@ -35,10 +36,10 @@ private_cgroups() {
     before=$(hierarchies)
     mount -t sysfs sysfs /sys
     mount -t tmpfs tmpfs /sys/fs/cgroup
-    while read -r folder type options; do
-        mkdir -p "$folder"
+    while read -r directory type options; do
+        mkdir -p "$directory"
         # The options of cgroup2 are the host's to set.
-        if [ "$type" = cgroup ]; then mount -t cgroup -o "$options" cgroup "$folder"; else mount -t cgroup2 cgroup2 "$folder"; fi
+        if [ "$type" = cgroup ]; then mount -t cgroup -o "$options" cgroup "$directory"; else mount -t cgroup2 cgroup2 "$directory"; fi
     done <<< "$before"
     if [ -f /sys/fs/cgroup/cgroup.controllers ]; then
         mkdir /sys/fs/cgroup/init
@@ -49,10 +50,10 @@ private_cgroups() {
 
 private_files() {
     mount -t tmpfs tmpfs /run
-    for folder in etc opt usr var; do
-        mkdir -p /run/sandbox/$folder/{upper,work}
-        mount -t overlay -o "lowerdir=/$folder,upperdir=/run/sandbox/$folder/upper,workdir=/run/sandbox/$folder/work" \
-            overlay /$folder
+    for directory in etc opt usr var; do
+        mkdir -p /run/sandbox/$directory/{upper,work}
+        mount -t overlay -o "lowerdir=/$directory,upperdir=/run/sandbox/$directory/upper,workdir=/run/sandbox/$directory/work" \
+            overlay /$directory
     done
     mount -t tmpfs -o mode=755 tmpfs /dev
     for node in null:1:3 kmsg:1:3 zero:1:5 full:1:7 random:1:8 urandom:1:9 tty:5:0; do
@@ -82,8 +83,9 @@ inside() {
     ip address add 10.250.0.1/32 dev lo # the node
     ip address add 10.96.0.1/32 dev lo  # the API server's service
     unset {http,https,all,no}_proxy {HTTP,HTTPS,ALL,NO}_PROXY KUBECONFIG KUBERNETES_SERVICE_HOST
+    build=$(cd "$(dirname "$0")/.." && pwd)/build
     # No exec: this shell stays PID 1 and reaps orphans.
-    NPU_SANDBOX=/run/sandbox PATH=$(cd "$(dirname "$0")/.." && pwd)/build/kubernetes/bin:$PATH "$@" || exit
+    NPU_SANDBOX=/run/sandbox PATH=$build/kubernetes-${K8S:-1.34}/bin:$build/cluster-tools/bin:$PATH "$@" || exit
 }
 
 PATH=$PATH:/usr/sbin:/sbin

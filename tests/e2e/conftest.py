@@ -6,7 +6,6 @@ import pytest
 
 from testbed.cluster import Cluster
 from testbed.driver import PRESETS, PROJECT
-from testbed.process import until
 
 GO_MANIFEST = Path(__file__).with_name("go-plugin.yaml")
 WORD = "Ascend910B3"
@@ -19,7 +18,7 @@ def whole_cluster():
 
 @pytest.fixture
 def cluster(whole_cluster):
-    """With eight 910B3 chips and the rights of daemonset.yaml, but no plugin: the node lacks its label."""
+    """With eight 910B3 chips and the permissions of daemonset.yaml, but no plugin: the node lacks its label."""
     earlier = set(whole_cluster.processes)
     whole_cluster.driver.plug_in(PRESETS["910B"])
     whole_cluster.kubectl("apply", "-f", PROJECT / "daemonset.yaml")
@@ -30,11 +29,7 @@ def cluster(whole_cluster):
 
 
 def serve(cluster, *flags, **options):
-    """Start the plugin as a host process."""
-    plugin = cluster.launch_plugin(*flags, **options)
-    plugin.wait_for_log("registered")
-    until(lambda: cluster.allocatable(WORD) == 32 and f"hami.io/node-register-{WORD}" in cluster.node_annotations())
-    return plugin
+    return cluster.start_plugin(*flags, **options)
 
 
 def identify(cluster, name):
