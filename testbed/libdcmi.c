@@ -1,42 +1,57 @@
-/* A simulated libdcmi.so. Its state is a folder of text files, read on every call, so it can change at any time.
+/* A simulated libdcmi.so. Its state is a directory of text files, read on every call, so it can change at any time.
  *
  *   driver        settings of the driver as a whole
- *   board         the highest physical ID
  *   chip<N>       the chip with physical ID N
  *   share<N>      exists while that chip has device-share on
  *   vnpu<ID>      a vNPU
- *   log           what the driver was made to do, and any call that overlapped dcmi_init
+ *   log           what each process made the driver do, and any call that overlapped an init
+ *   mcu           the messages that health queries sent to a 950's MCU
  *
+ * Like the real library, it reads the kernel's ID table when it is loaded and the cards at each init.
  * Each file has "key value" lines; driver.py lists the keys. Structs are filled by their offsets in the vendor's
  * header, so that this file shares no mistake with the daemon's declarations.
  */
+#include <errno.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { MAX_CHIPS = 256, VALUE = 256, PATH = 1024, VNPU = 52, SHARE = 0x8001, DRIVER = -1 };
-enum { BAD_ARGUMENT = -8001, INTERNAL = -8005, TIMED_OUT = -8006, NO_DEVICE = -8008, BUSY = -8013, UNSUPPORTED = -8255 };
+enum { MAX_CHIPS = 256, VALUE = 256, PATH = 1024, VNPU = 52, SHARE = 0x8001, DRIVER = -1, EVERY_VNPU = 65535 };
+enum { BAD_ARGUMENT = -8001, INTERNAL = -8005, TIMED_OUT = -8006, NO_DEVICE = -8008, SEND_FAILED = -8010 };
+enum { BUSY = -8013, UNSUPPORTED = -8255 };
+enum { VIRTUAL_DIE = 1, D_DIE = 2, AI_CORE = 2, CRITICAL = 3, UNKNOWN = 4, DEAD_CHIP_INIT_MS = 3000 };
 
 #define PUT(buffer, offset, type, value) memcpy((char *)(buffer) + (offset), &(type){(type)(value)}, sizeof(type))
-/* Declares `chip`, or returns the call's error. */
-#define FIND_CHIP(call)                       \
-    int chip = enter(call, card, device);     \
+/* Each declares `chip`, the physical ID that the call addresses, or returns the call's error. */
+#define FIND_CHIP(call)                        \
+    int chip = enter(call, card, device);      \
     if (chip < 0) return chip
+#define FIND_950(call)                         \
+    int chip = enter_950(call, logic);         \
+    if (chip < 0) return chip
+/* Returns the error of a call that addresses no chip. */
+#define ENTER_DRIVER(call, for_950)            \
+    int code = enter_driver(call, for_950);    \
+    if (code) return code
 
-int securec_version(void); /* from libc_sec.so: the real library too needs a second folder, and has no RPATH */
+int securec_version(void); /* from libc_sec.so: the real library too needs a second directory, and has no RPATH */
 
-static struct { int physical, card, device; } listed[MAX_CHIPS]; /* dcmi_init's snapshot, by logic ID */
-static int listed_count, cards[MAX_CHIPS], card_count;
+static int id_table[MAX_CHIPS], id_count, is_950;             /* as of loading: physical IDs by logic ID */
+static struct { int logic, card, device; } listed[MAX_CHIPS]; /* as of the last init */
+static int listed_count, cards[MAX_CHIPS], card_count, init_count;
 static atomic_int initializing, hanging;
 
+/* --- State files --- */
+
 static const char *path_of(char *path, const char *kind, int id) {
-    const char *folder = getenv("SIMULATED_DCMI");
-    /* The default is the one writable host folder that every manifest of the plugin mounts. */
-    folder = folder ? folder : "/var/lib/kubelet/device-plugins/simulated-dcmi";
-    snprintf(path, PATH, id == DRIVER ? "%s/%s" : "%s/%s%d", folder, kind, id);
+    const char *directory = getenv("SIMULATED_DCMI");
+    /* The default is the one writable host directory that every manifest of the plugin mounts. */
+    directory = directory ? directory : "/var/lib/kubelet/device-plugins/simulated-dcmi";
+    snprintf(path, PATH, id == DRIVER ? "%s/%s" : "%s/%s%d", directory, kind, id);
     return path;
 }
 
@@ -61,12 +76,26 @@ static long long number(const char *kind, int id, const char *key) {
     return strtoll(text(kind, id, key, value), NULL, 0);
 }
 
-static void record(const char *what, int id) {
+static int is_named(int chip, const char *prefix) {
+    char name[VALUE];
+    return !strncmp(text("chip", chip, "name", name), prefix, strlen(prefix));
+}
+
+static void append(const char *log, const char *what, int id) {
     char path[PATH];
-    FILE *file = fopen(path_of(path, "log", DRIVER), "ae");
+    FILE *file = fopen(path_of(path, log, DRIVER), "ae");
     if (!file) return;
-    fprintf(file, id == DRIVER ? "%s\n" : "%s %d\n", what, id);
+    fprintf(file, id == DRIVER ? "%d %s\n" : "%d %s %d\n", getpid(), what, id);
     fclose(file);
+}
+
+static void record(const char *what, int id) { append("log", what, id); }
+
+/* --- Entering a call --- */
+
+static void sleep_ms(long long milliseconds) {
+    struct timespec left = {milliseconds / 1000, milliseconds % 1000 * 1000000};
+    while (nanosleep(&left, &left) && errno == EINTR) continue;
 }
 
 /* Waits for up to 60 s while the `hang` key names this call or "all". Returns the code in `fail_<call>`. */
@@ -75,99 +104,229 @@ static int misbehave(const char *kind, int id, const char *call) {
     int waited = 0;
     for (; waited < 1200 && (!strcmp(text(kind, id, "hang", value), call) || !strcmp(value, "all")); waited++) {
         hanging += id != DRIVER;
-        usleep(50000);
+        sleep_ms(50);
         hanging -= id != DRIVER;
     }
     snprintf(value, sizeof value, "fail_%s", call);
     return waited == 1200 ? TIMED_OUT : (int)number(kind, id, value);
 }
 
-static int logic_id_of(int card, int device) {
+static int enter_driver(const char *call, int for_950) {
     if (initializing) record("overlap", DRIVER);
-    for (int logic = 0; logic < listed_count; logic++)
-        if (listed[logic].card == card && listed[logic].device == device) return logic;
-    return BAD_ARGUMENT;
+    return for_950 == is_950 ? misbehave("driver", DRIVER, call) : UNSUPPORTED;
 }
 
-/* The physical ID of the chip that a call addresses, or the call's error. */
-static int enter(const char *call, int card, int device) {
-    int logic = logic_id_of(card, device);
-    if (logic < 0) return logic;
-    int chip = listed[logic].physical, code = misbehave("chip", chip, call);
+static int enter_chip(const char *call, int chip) {
+    int code = misbehave("chip", chip, call);
+    if (!code && number("chip", chip, "dead") && strcmp(call, "health")) code = SEND_FAILED;
     return code ? code : chip;
 }
 
-int dcmi_init(void) {
+static int logic_id_of(int card, int device) {
+    for (int index = 0; index < listed_count; index++)
+        if (listed[index].card == card && listed[index].device == device) return listed[index].logic;
+    return BAD_ARGUMENT;
+}
+
+static int enter(const char *call, int card, int device) {
+    if (initializing) record("overlap", DRIVER);
+    if (is_950) return UNSUPPORTED;
+    int logic = logic_id_of(card, device);
+    return logic < 0 ? logic : enter_chip(call, id_table[logic]);
+}
+
+static int index_of_950(int logic) {
+    for (int index = 0; index < listed_count; index++)
+        if (listed[index].logic == logic) return index;
+    return BAD_ARGUMENT;
+}
+
+static int enter_950(const char *call, int logic) {
+    if (initializing) record("overlap", DRIVER);
+    if (!is_950) return UNSUPPORTED;
+    return index_of_950(logic) < 0 ? BAD_ARGUMENT : enter_chip(call, id_table[logic]);
+}
+
+/* --- Loading and init --- */
+
+__attribute__((constructor)) static void read_id_table(void) {
+    misbehave("driver", DRIVER, "load");
+    sleep_ms(number("driver", DRIVER, "load_ms"));
+    for (int chip = 0; chip < MAX_CHIPS; chip++) {
+        if (!exists("chip", chip)) continue;
+        is_950 = is_named(chip, "Ascend950");
+        if (!number("chip", chip, "absent")) id_table[id_count++] = chip;
+    }
+}
+
+static int is_down(int chip) { return number("chip", chip, "down") || number("chip", chip, "absent"); }
+
+static void list_chip(int chip, int logic) {
+    int card = number("chip", chip, "card");
+    if (!card_count || cards[card_count - 1] != card) cards[card_count++] = card;
+    listed[listed_count].logic = logic;
+    listed[listed_count].card = card;
+    listed[listed_count++].device = number("chip", chip, "device");
+}
+
+/* A 910C module has the dies 2n and 2n + 1. Unless single dies are allowed, one that is down takes the other along. */
+static void list_die(int chip, int logic) {
+    int other_is_down = is_down(chip ^ 1);
+    int module_is_down = number("driver", DRIVER, "single_die") ? is_down(chip) && other_is_down
+                                                                : is_down(chip) || other_is_down;
+    if (!module_is_down)
+        list_chip(chip, is_down(chip) ? 0 : logic); /* the real library never fills in that die's logic ID */
+    else if (!logic || id_table[logic - 1] != (chip ^ 1))
+        cards[card_count++] = -1;
+}
+
+/* Returns how many milliseconds the chips without a heartbeat add to this init. */
+static long long list_chips(void) {
+    long long delay_ms = 0;
+    for (int logic = 0; logic < id_count; logic++) {
+        int chip = id_table[logic];
+        if (is_named(chip, "Ascend910"))
+            list_die(chip, logic);
+        else if (!is_down(chip))
+            list_chip(chip, logic);
+        else if (is_named(chip, "910")) /* a 310 or 950 leaves no trace */
+            cards[card_count++] = -1;
+        if (number("chip", chip, "dead")) delay_ms += DEAD_CHIP_INIT_MS;
+    }
+    return delay_ms;
+}
+
+static int init(int for_950) {
+    if (for_950 != is_950) return UNSUPPORTED;
     if (initializing++ || hanging) record("overlap", DRIVER);
-    record("init", DRIVER);
+    record(init_count++ ? "init again" : "init", DRIVER);
     listed_count = card_count = 0;
     int code = misbehave("driver", DRIVER, "init");
-    for (int chip = 0; chip < MAX_CHIPS && !code; chip++) {
-        if (!exists("chip", chip)) continue;
-        int card = number("chip", chip, "card");
-        if (number("chip", chip, "down")) {
-            if (number("chip", chip, "hbm_mib")) cards[card_count++] = -1; /* a 310P is simply absent */
-            continue;
-        }
-        if (!card_count || cards[card_count - 1] != card) cards[card_count++] = card;
-        listed[listed_count].physical = chip;
-        listed[listed_count].card = card;
-        listed[listed_count++].device = number("chip", chip, "device");
-    }
-    usleep(1000 * number("driver", DRIVER, "init_ms"));
+    long long delay_ms = code ? 0 : list_chips();
+    sleep_ms(delay_ms + number("driver", DRIVER, "init_ms"));
     initializing--;
     return code ? code : listed_count && securec_version() ? 0 : INTERNAL;
 }
 
-int dcmi_get_card_list(int *count, int *list, int length) {
-    if (length < card_count) return BAD_ARGUMENT;
-    memcpy(list, cards, sizeof(int) * (*count = card_count));
+/* --- What both interfaces answer --- */
+
+static int read_physical_id(unsigned logic, unsigned *physical) {
+    if (logic >= (unsigned)id_count) return NO_DEVICE;
+    *physical = id_table[logic];
     return 0;
 }
 
-int dcmi_get_device_num_in_card(int card, int *count) {
-    *count = 0;
-    for (int logic = 0; logic < listed_count; logic++) *count += listed[logic].card == card;
-    return *count ? 0 : BAD_ARGUMENT;
+static int read_version(char *buffer, unsigned length) {
+    char version[VALUE];
+    if (length < 16) return BAD_ARGUMENT;
+    snprintf(buffer, length, "%s", *text("driver", DRIVER, "version", version) ? version : "25.5.1");
+    return 0;
 }
 
-int dcmi_get_device_logic_id(int *logic, int card, int device) {
-    return (*logic = logic_id_of(card, device)) < 0 ? BAD_ARGUMENT : 0;
-}
-
-/* Asks "the kernel", not the snapshot. */
-int dcmi_get_device_phyid_from_logicid(unsigned logic, unsigned *physical) {
-    if (initializing) record("overlap", DRIVER);
-    unsigned last = number("board", DRIVER, "last_chip");
-    for (*physical = 0; *physical <= last; ++*physical)
-        if (exists("chip", *physical) && !number("chip", *physical, "down") && !logic--) return 0;
-    return NO_DEVICE;
-}
-
-static int fill_chip_info(int chip, char *info) {
+static int read_chip_info(int chip, char *info, size_t size) {
     char name[VALUE];
+    memset(info, 0, size);
     strcpy(info, "Ascend");
     snprintf(info + 32, 32, "%.31s", text("chip", chip, "name", name));
     strcpy(info + 64, "V1");
     return 0;
 }
 
+static int read_die_id(int chip, unsigned *words) {
+    char value[VALUE];
+    const char *uuid = text("chip", chip, "uuid", value);
+    if (!strncmp(uuid, "DDIE-", 5)) uuid += 5;
+    sscanf(uuid, "%x-%x-%x-%x-%x", words, words + 1, words + 2, words + 3, words + 4);
+    return 0;
+}
+
+static int read_pcie_info(int chip, char *info) {
+    char address[VALUE];
+    unsigned parts[4]; /* domain, bus, device, function */
+    if (sscanf(text("chip", chip, "pcie", address), "%x:%x:%x.%x", parts, parts + 1, parts + 2, parts + 3) != 4)
+        return UNSUPPORTED;
+    memset(info, 0, 64);
+    PUT(info, 0, uint32_t, 0x19E5);
+    memcpy(info + 16, parts, sizeof parts);
+    return 0;
+}
+
+static int read_health(int chip, unsigned *health) {
+    *health = number("chip", chip, "dead") ? CRITICAL : number("chip", chip, "health");
+    return 0;
+}
+
+static int read_fault_codes(int chip, int *count, unsigned *codes, unsigned length) {
+    char value[VALUE], *next = value;
+    text("chip", chip, "codes", value);
+    for (*count = 0; *next && (unsigned)*count < length; ++*count) codes[*count] = strtoul(next, &next, 16);
+    return 0;
+}
+
+static int read_hbm_info(int chip, char *info) {
+    if (!number("chip", chip, "hbm_mib")) return UNSUPPORTED;
+    memset(info, 0, 32);
+    PUT(info, 0, uint64_t, number("chip", chip, "hbm_mib"));
+    PUT(info, 16, uint64_t, number("chip", chip, "used_mib"));
+    return 0;
+}
+
+static int read_utilization(int chip, int kind, unsigned *percent) {
+    *percent = number("chip", chip, "utilization");
+    return kind == AI_CORE ? 0 : UNSUPPORTED;
+}
+
+/* --- The classic interface --- */
+
+int dcmi_init(void) { return init(0); }
+
+int dcmi_get_driver_version(char *buffer, unsigned length) {
+    ENTER_DRIVER("version", 0);
+    return read_version(buffer, length);
+}
+
+int dcmi_get_card_list(int *count, int *list, int length) {
+    ENTER_DRIVER("list", 0);
+    if (length < card_count) return BAD_ARGUMENT;
+    memcpy(list, cards, sizeof(int) * (*count = card_count));
+    return 0;
+}
+
+int dcmi_get_device_num_in_card(int card, int *count) {
+    ENTER_DRIVER("chip_count", 0);
+    *count = 0;
+    for (int index = 0; index < listed_count; index++) *count += listed[index].card == card;
+    return *count ? 0 : BAD_ARGUMENT;
+}
+
+int dcmi_get_device_logic_id(int *logic, int card, int device) {
+    ENTER_DRIVER("logic_id", 0);
+    return (*logic = logic_id_of(card, device)) < 0 ? BAD_ARGUMENT : 0;
+}
+
+int dcmi_get_device_phyid_from_logicid(unsigned logic, unsigned *physical) {
+    ENTER_DRIVER("physical_id", 0);
+    return read_physical_id(logic, physical);
+}
+
 int dcmi_get_device_chip_info(int card, int device, char *info) {
     FIND_CHIP("chip_info");
-    return fill_chip_info(chip, memset(info, 0, 100));
+    return read_chip_info(chip, info, 100);
 }
 
 int dcmi_get_device_chip_info_v2(int card, int device, char *info) {
     FIND_CHIP("chip_info_v2");
-    return fill_chip_info(chip, memset(info, 0, 132));
+    return read_chip_info(chip, info, 132);
 }
 
 int dcmi_get_device_die_v2(int card, int device, int kind, unsigned *words) {
-    char uuid[VALUE];
     FIND_CHIP("die");
-    if (kind != 1) return UNSUPPORTED;
-    sscanf(text("chip", chip, "uuid", uuid), "%x-%x-%x-%x-%x", words, words + 1, words + 2, words + 3, words + 4);
-    return 0;
+    return kind == VIRTUAL_DIE ? read_die_id(chip, words) : UNSUPPORTED;
+}
+
+int dcmi_get_device_pcie_info_v2(int card, int device, char *info) {
+    FIND_CHIP("pcie");
+    return read_pcie_info(chip, info);
 }
 
 int dcmi_get_product_type(int card, int device, char *buffer, int length) {
@@ -178,27 +337,20 @@ int dcmi_get_product_type(int card, int device, char *buffer, int length) {
 }
 
 int dcmi_get_device_health(int card, int device, unsigned *health) {
-    *health = 4;
+    *health = UNKNOWN;
     FIND_CHIP("health");
-    *health = number("chip", chip, "health");
-    return 0;
+    return read_health(chip, health);
 }
 
 int dcmi_get_device_errorcode_v2(int card, int device, int *count, unsigned *codes, unsigned length) {
-    char value[VALUE], *next = value;
-    FIND_CHIP("errorcode");
-    text("chip", chip, "codes", value);
-    for (*count = 0; *next && (unsigned)*count < length; ++*count) codes[*count] = strtoul(next, &next, 16);
-    return 0;
+    int chip = enter("errorcode", card, device);
+    if (chip == BAD_ARGUMENT || chip == UNSUPPORTED) return chip;
+    return chip < 0 ? INTERNAL : read_fault_codes(chip, count, codes, length);
 }
 
 int dcmi_get_device_hbm_info(int card, int device, char *info) {
     FIND_CHIP("hbm");
-    if (!number("chip", chip, "hbm_mib")) return UNSUPPORTED;
-    memset(info, 0, 32);
-    PUT(info, 0, uint64_t, number("chip", chip, "hbm_mib"));
-    PUT(info, 16, uint64_t, number("chip", chip, "used_mib"));
-    return 0;
+    return read_hbm_info(chip, info);
 }
 
 int dcmi_get_device_memory_info_v3(int card, int device, char *info) {
@@ -213,8 +365,7 @@ int dcmi_get_device_memory_info_v3(int card, int device, char *info) {
 
 int dcmi_get_device_utilization_rate(int card, int device, int kind, unsigned *percent) {
     FIND_CHIP("utilization");
-    *percent = number("chip", chip, "utilization");
-    return kind == 2 ? 0 : UNSUPPORTED;
+    return read_utilization(chip, kind, percent);
 }
 
 int dcmi_get_device_temperature(int card, int device, int *celsius) {
@@ -236,7 +387,9 @@ int dcmi_mcu_get_power_info(int card, int *deciwatts) {
     return number("chip", chip, "hbm_mib") ? UNSUPPORTED : 0;
 }
 
-static int has_vnpu(int chip, unsigned id) { return (id - 100) / 16 == (unsigned)chip && exists("vnpu", id); }
+/* --- vNPUs and device-share --- */
+
+static int has_vnpu(int chip, unsigned id) { return exists("vnpu", id) && number("vnpu", id, "chip") == chip; }
 
 static int list_vnpus(int chip, char *total, unsigned size) {
     unsigned count = 0;
@@ -244,6 +397,7 @@ static int list_vnpus(int chip, char *total, unsigned size) {
     memset(total, 0xFF, size);
     for (int id = 100 + 16 * chip; id < 116 + 16 * chip; id++)
         if (has_vnpu(chip, id)) PUT(total, 4 + 4 * count++, uint32_t, id);
+    if (has_vnpu(chip, EVERY_VNPU)) PUT(total, 4 + 4 * count++, uint32_t, EVERY_VNPU);
     PUT(total, 0, uint32_t, count);
     return 0;
 }
@@ -278,11 +432,97 @@ int dcmi_set_device_info(int card, int device, int command, unsigned sub, const 
     return (file ? fclose(file) : unlink(path)) ? INTERNAL : 0;
 }
 
-int dcmi_set_destroy_vdevice(int card, int device, unsigned id) {
+static int destroy_vnpu(int chip, unsigned id) {
     char path[PATH];
-    FIND_CHIP("destroy");
-    record("destroy", id); /* also when refused: a test must see the attempt */
     if (!has_vnpu(chip, id)) return NO_DEVICE;
     if (number("vnpu", id, "used") == 1) return BAD_ARGUMENT;
     return unlink(path_of(path, "vnpu", id)) ? INTERNAL : 0;
+}
+
+int dcmi_set_destroy_vdevice(int card, int device, unsigned id) {
+    FIND_CHIP("destroy");
+    record("destroy", id); /* also when refused: a test must see the attempt */
+    if (id != EVERY_VNPU) return destroy_vnpu(chip, id);
+    for (int other = 100 + 16 * chip; other < 116 + 16 * chip; other++) destroy_vnpu(chip, other);
+    destroy_vnpu(chip, EVERY_VNPU);
+    return 0;
+}
+
+/* --- The Ascend 950's interface --- */
+
+int dcmiv2_init(void) { return init(1); }
+
+int dcmiv2_get_driver_version(char *buffer, unsigned length) {
+    ENTER_DRIVER("version", 1);
+    return read_version(buffer, length);
+}
+
+int dcmiv2_get_device_list(int *list, int *count, int length) {
+    ENTER_DRIVER("list", 1);
+    if (length < listed_count) return BAD_ARGUMENT;
+    for (*count = 0; *count < listed_count; ++*count) list[*count] = listed[*count].logic;
+    return 0;
+}
+
+int dcmiv2_get_chip_phy_id_by_dev_id(unsigned logic, unsigned *physical) {
+    ENTER_DRIVER("physical_id", 1);
+    return read_physical_id(logic, physical);
+}
+
+int dcmiv2_get_slot_id_and_chip_id_by_dev_id(int logic, unsigned *slot, unsigned *chip_in_slot) {
+    ENTER_DRIVER("slot", 1);
+    int index = index_of_950(logic);
+    if (index < 0) return index;
+    *slot = listed[index].card;
+    *chip_in_slot = listed[index].device;
+    return 0;
+}
+
+int dcmiv2_get_device_chip_info(int logic, char *info) {
+    FIND_950("chip_info");
+    return read_chip_info(chip, info, 132);
+}
+
+int dcmiv2_get_device_die_id(int logic, int kind, unsigned *words) {
+    FIND_950("die");
+    return kind == D_DIE ? read_die_id(chip, words) : UNSUPPORTED;
+}
+
+int dcmiv2_get_device_pcie_info(int logic, char *info) {
+    FIND_950("pcie");
+    return read_pcie_info(chip, info);
+}
+
+int dcmiv2_get_device_health(int logic, unsigned *health) {
+    *health = UNKNOWN;
+    FIND_950("health");
+    append("mcu", "health", chip);
+    return read_health(chip, health);
+}
+
+int dcmiv2_get_device_error_code_list(int logic, int *count, unsigned *codes, unsigned length) {
+    FIND_950("errorcode");
+    return read_fault_codes(chip, count, codes, length);
+}
+
+int dcmiv2_get_device_hbm_info(int logic, char *info) {
+    FIND_950("hbm");
+    return read_hbm_info(chip, info);
+}
+
+int dcmiv2_get_device_utilization_rate(int logic, int kind, unsigned *percent) {
+    FIND_950("utilization");
+    return read_utilization(chip, kind, percent);
+}
+
+int dcmiv2_get_device_temperature(int logic, int *celsius) {
+    FIND_950("temperature");
+    *celsius = number("chip", chip, "celsius");
+    return 0;
+}
+
+int dcmiv2_get_device_power_info(int logic, int *deciwatts) {
+    FIND_950("power");
+    *deciwatts = number("chip", chip, "deciwatts");
+    return 0;
 }
