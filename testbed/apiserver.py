@@ -15,12 +15,16 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 import trustme
 
-from testbed.scheduler import Json
+from testbed.scheduler import Json, format_time
+
+USER = "system:serviceaccount:kube-system:hami-ascend"
+VERBS = {"GET": "get", "PATCH": "patch", "POST": "create"}
 
 
 @dataclass
@@ -30,6 +34,7 @@ class Fault:
     match: str = ""
     times: float = 1
     status: int = 0
+    message: str = ""  # of the Status that comes with `status`
     retry_after: int = 0
     delay: float = 0
     lose_reply: bool = False  # apply the request, then drop the connection
@@ -38,8 +43,15 @@ class Fault:
 
 
 class Rejected(Exception):
-    def __init__(self, status: int) -> None:
+    """A request fails with this HTTP status."""
+
+    def __init__(self, status: int, message: str = "") -> None:
         self.status = status
+        self.message = message or HTTPStatus(status).phrase
+
+    def format_status(self) -> Json:
+        reason = HTTPStatus(self.status).phrase.replace(" ", "")
+        return {"kind": "Status", "status": "Failure", "message": self.message, "reason": reason, "code": self.status}
 
 
 def merge_patch(target: Any, patch: Any) -> Any:
@@ -70,6 +82,15 @@ def json_patch(target: Json, steps: list[Json]) -> Json:
     return result
 
 
+def matches(pod: Json, field_selector: str) -> bool:
+    for part, field, operator, value in re.findall(r"(\w+)\.(\w+)(!=|==?)([^,]*)", field_selector):
+        equal = pod.get(part, {}).get(field, "") == value
+        wanted = operator != "!="
+        if equal != wanted:
+            return False
+    return True
+
+
 def format_kubeconfig(server: str, authority: trustme.CA, user: Json) -> str:
     cluster = {"server": server, "certificate-authority-data": base64.b64encode(authority.cert_pem.bytes()).decode()}
     lists = {"clusters": {"cluster": cluster}, "users": {"user": user}}
@@ -87,16 +108,23 @@ def inline_certificate(certificate: trustme.LeafCert) -> Json:
 class ApiServer:
     """Owns one node, its pods and events. Stored objects are replaced, never changed."""
 
-    def __init__(self, node_name: str) -> None:
-        self.authority, self.token, self.port = trustme.CA(), "token-" + uuid.uuid4().hex, 0
+    def __init__(self, node_name: str, kubelet_version: str) -> None:
+        self.authority = trustme.CA()
+        self.token = "token-" + uuid.uuid4().hex
+        self.port = 0
         self.node_path = f"/api/v1/nodes/{node_name}"
-        self.objects: dict[str, Json] = {self.node_path: {"metadata": {"name": node_name}, "status": {}}}
+        node = {
+            "metadata": {"name": node_name, "labels": {"kubernetes.io/hostname": node_name}},
+            "status": {"nodeInfo": {"kubeletVersion": f"v{kubelet_version}"}},
+        }
+        self.objects: dict[str, Json] = {self.node_path: node}
         self.stale_cache: dict[str, Json] | None = None  # what a list with resourceVersion=0 sees instead
         self.forbidden: set[str] = set()  # such as "create events"
         self.faults: list[Fault] = []
         self.requests: list[str] = []
         self.connections: list[socket.socket] = []
-        self._lock, self._version = threading.RLock(), 0
+        self._lock = threading.RLock()
+        self._version = 0
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.tls.verify_mode = ssl.CERT_OPTIONAL
         self.authority.issue_cert("127.0.0.1", "api.test").configure_cert(self.tls)
@@ -128,7 +156,11 @@ class ApiServer:
         return f"/api/v1/namespaces/{namespace}/pods/{name}"
 
     def create_pod(self, pod: Json) -> Json:
-        defaults = {"metadata": {"uid": str(uuid.uuid4())}, "status": {"phase": "Pending"}}
+        defaults = {
+            "metadata": {"uid": str(uuid.uuid4()), "creationTimestamp": format_time()},
+            "spec": {"schedulerName": "default-scheduler"},
+            "status": {"phase": "Pending"},
+        }
         path = self.pod_path(pod["metadata"]["name"], pod["metadata"]["namespace"])
         return self.update(path, merge_patch(defaults, pod))
 
@@ -142,12 +174,24 @@ class ApiServer:
     def node_annotations(self) -> dict[str, str]:
         return dict(self.objects[self.node_path]["metadata"].get("annotations", {}))
 
+    def node_labels(self) -> dict[str, str]:
+        return dict(self.objects[self.node_path]["metadata"]["labels"])
+
     def annotate_node(self, annotations: Json) -> None:
         self.update(self.node_path, {"metadata": {"annotations": annotations}})
 
     def events(self, reason: str) -> list[str]:
         with self._lock:
             return [e["message"] for path, e in self.objects.items() if "/events/" in path and e["reason"] == reason]
+
+    def expire_events(self) -> None:
+        with self._lock:
+            self.objects = {path: stored for path, stored in self.objects.items() if "/events/" not in path}
+
+    def freeze_cache(self) -> None:
+        """From now on, cached lists show this moment."""
+        with self._lock:
+            self.stale_cache = dict(self.objects)
 
     def take_fault(self, request: str) -> Fault:
         with self._lock:
@@ -159,28 +203,43 @@ class ApiServer:
     def answer(self, method: str, url: str, content_type: str, body: Any) -> Json:
         path, _, query = url.partition("?")
         if path.endswith("/selfsubjectaccessreviews"):
-            right = "{verb} {resource}".format(**body["spec"]["resourceAttributes"])
-            return {"status": {"allowed": right not in self.forbidden}}
-        verb = "list" if path == "/api/v1/pods" else {"GET": "get", "PATCH": "patch", "POST": "create"}[method]
-        if f"{verb} {re.findall('/(nodes|pods|events)', path)[0]}" in self.forbidden:
-            raise Rejected(403)
+            permission = "{verb} {resource}".format(**body["spec"]["resourceAttributes"])
+            return {"status": {"allowed": permission not in self.forbidden}}
+        verb = "list" if path == "/api/v1/pods" else VERBS[method]
+        resource = re.findall("/(nodes|pods|events)", path)[0]
+        if f"{verb} {resource}" in self.forbidden:
+            denial = f'User "{USER}" cannot {verb} resource "{resource}" in API group "" at the cluster scope'
+            raise Rejected(403, f"{resource} is forbidden: {denial}")
         with self._lock:
             if verb == "list":
-                return {"items": self._list_pods(dict(urllib.parse.parse_qsl(query)))}
+                return self._list_pods(dict(urllib.parse.parse_qsl(query)))
             if verb == "create":
-                if (path := f"{path}/{body['metadata']['name']}") in self.objects:
-                    raise Rejected(409)
-                return self.update(path, body)
+                return self._create(f"{path}/{body['metadata']['name']}", body)
             if path not in self.objects:
-                raise Rejected(404)
-            return self.objects[path] if verb == "get" else self._patch(path, content_type, body)
+                raise Rejected(404, f'{resource} "{path.rpartition("/")[2]}" not found')
+            if verb == "get":
+                return self.objects[path]
+            return self._patch(path, content_type, body)
 
-    def _list_pods(self, query: dict[str, str]) -> list[Json]:
-        cached = query.get("resourceVersion") == "0" and self.stale_cache
-        pods = [pod for path, pod in sorted((cached or self.objects).items()) if "/pods/" in path]
-        for part, field, value in re.findall(r"(\w+)\.(\w+)=([^,]*)", query["fieldSelector"]):
-            pods = [pod for pod in pods if pod[part].get(field) == value]
-        return pods
+    def _create(self, path: str, body: Json) -> Json:
+        if path in self.objects:
+            raise Rejected(409, "it already exists")
+        return self.update(path, body)
+
+    def _list_pods(self, query: dict[str, str]) -> Json:
+        """A list from the cache comes in one piece, whatever its limit."""
+        cached = query.get("resourceVersion") == "0"
+        if cached and "continue" in query:
+            raise Rejected(400, "specifying resource version is not allowed when using continue")
+        objects = self.stale_cache if cached and self.stale_cache else self.objects
+        paths = sorted(path for path in objects if "/pods/" in path and path > query.get("continue", ""))
+        paths = [path for path in paths if matches(objects[path], query["fieldSelector"])]
+        metadata = {"resourceVersion": str(self._version)}
+        limit = int(query.get("limit", 0))
+        if not cached and 0 < limit < len(paths):
+            paths = paths[:limit]
+            metadata["continue"] = paths[-1]
+        return {"kind": "PodList", "metadata": metadata, "items": [objects[path] for path in paths]}
 
     def _patch(self, path: str, content_type: str, body: Any) -> Json:
         if content_type == "application/json-patch+json":
@@ -215,7 +274,8 @@ class Handler(BaseHTTPRequestHandler):
     server: Server
 
     def do_GET(self) -> None:
-        api, body = self.server.api, json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
+        api = self.server.api
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
         fault = api.take_fault(f"{self.command} {urllib.parse.unquote(self.path)}")
         time.sleep(fault.delay)
         if fault.before:
@@ -223,10 +283,12 @@ class Handler(BaseHTTPRequestHandler):
         known = self.headers["Authorization"] == f"Bearer {api.token}" or self.request.getpeercert()
         try:
             if fault.status or not known:
-                raise Rejected(fault.status or 401)
-            status, reply = 200, api.answer(self.command, self.path, self.headers["Content-Type"], body)
+                raise Rejected(fault.status or 401, fault.message)
+            reply = api.answer(self.command, self.path, self.headers["Content-Type"], body)
+            status = 200
         except Rejected as rejected:
-            status, reply = rejected.status, {"kind": "Status", "code": rejected.status}
+            reply = rejected.format_status()
+            status = rejected.status
         if fault.after:
             fault.after()
         if fault.lose_reply:

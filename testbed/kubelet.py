@@ -1,12 +1,16 @@
-"""A stand-in kubelet on real gRPC sockets. It follows what a real one was seen to do."""
+"""A stand-in kubelet on real gRPC sockets. It follows what real ones, from 1.18 to 1.34, were seen to do."""
 
 from __future__ import annotations
 
+import math
+import re
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -14,130 +18,269 @@ import grpc
 
 import deviceplugin_pb2 as pb
 import deviceplugin_pb2_grpc as rpc
+from testbed.checkpoint import Checkpoint, Entry
 from testbed.scheduler import Json
+
+NEWEST_VERSION = "1.34.3"
+CALL_SECONDS = 60
+SUFFIXES = {"": Decimal(1), "m": Decimal("0.001"), "k": Decimal(1000)}
 
 
 class AdmissionError(Exception):
     """The kubelet's UnexpectedAdmissionError."""
 
 
-class Kubelet:
-    """Owns the kubelet's sockets, the plugin's last device list, and who holds which device IDs."""
+@dataclass
+class KnownPod:
+    """A pod that the kubelet has been told of, and whose deletion it has not yet handled."""
 
-    def __init__(self, root: Path, *, pod_resources: bool = True) -> None:
-        self.folder, self._pod_resources = root / "device-plugins", pod_resources and root / "pod-resources"
+    manifest: Json
+    ended: bool = False  # finished or rejected
+
+
+def read_limit(container: Json, resource: str) -> int:
+    quantity = str(container.get("resources", {}).get("limits", {}).get(resource, 0))
+    number = re.sub("[mk]$", "", quantity)
+    return math.ceil(Decimal(number) * SUFFIXES[quantity[len(number) :]])
+
+
+def list_lasting_containers(pod: Json) -> list[str]:
+    """Sidecars and app containers. Ordinary init containers pass their devices on."""
+    sidecars = [c for c in pod["spec"].get("initContainers", []) if c.get("restartPolicy") == "Always"]
+    return [container["name"] for container in sidecars + pod["spec"]["containers"]]
+
+
+class Kubelet:
+    """Owns the kubelet's sockets and checkpoint, the plugin's last device list, and the pods that it knows."""
+
+    def __init__(self, root: Path, *, pod_resources: bool = True, version: str = NEWEST_VERSION) -> None:
+        self.version = version
+        self._minor = int(version.split(".")[1])
+        self.directory = root / "device-plugins"
+        self.folder = self.directory
+        self.pod_resources_socket = root / "pod-resources/kubelet.sock" if pod_resources else None
+        self.checkpoint = Checkpoint(self.directory / "kubelet_internal_checkpoint", by_numa_node=self._minor >= 20)
+        self.pods: dict[str, KnownPod] = {}  # by UID, so two may have one name
         self.registrations: list[Any] = []
-        self.devices: dict[str, str] = {}
-        self.started_at = self.listed_at = 0.0
-        self.held: dict[tuple[str, str], dict[str, list[str]]] = {}  # namespace and name -> container -> IDs
-        self.allocate_seconds = self.prefer_seconds = 0.0  # of the last calls
         self.plugin: Any = None
+        self.options: Any = None
+        self.devices: dict[str, str] = {}  # the health of each device ID
+        self.topology: dict[str, list[int]] = {}  # the NUMA nodes of each device ID
+        self.list_delay_seconds = 0.0
+        self.list_error: grpc.StatusCode | None = None
+        self.list_calls: list[str] = []  # for each List, the call to the plugin that was in progress, or ""
+        self.started_at = 0.0
+        self.listed_at = 0.0
+        self.allocate_seconds = 0.0  # of the last call
+        self.prefer_seconds = 0.0
+        self._call_in_progress = ""
         self._server: Any = None
-        self._channels: list[grpc.Channel] = []
+        self._lock = threading.RLock()
+        self._channels: list[grpc.Channel] = []  # one for each open stream
+        self._latest_channels: dict[str, grpc.Channel] = {}  # by resource
 
     def start(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for path in self.folder.glob("*.sock"):
+        self.directory.mkdir(parents=True, exist_ok=True)
+        for path in self.directory.glob("*.sock"):
             path.unlink(missing_ok=True)
-        self._server = grpc.server(ThreadPoolExecutor(4))
+        self._server = grpc.server(ThreadPoolExecutor(8))
         rpc.add_RegistrationServicer_to_server(self, self._server)
-        if self._pod_resources:
-            self._pod_resources.mkdir(exist_ok=True)
-            handler: Any = grpc.unary_unary_rpc_method_handler(self._list_pod_resources)
-            lister = grpc.method_handlers_generic_handler("v1.PodResourcesLister", {"List": handler})
-            self._server.add_generic_rpc_handlers([lister])
-            self._server.add_insecure_port(f"unix:{self._pod_resources}/kubelet.sock")
+        if self.pod_resources_socket:
+            self._serve_pod_resources(self.pod_resources_socket)
         self.started_at = time.monotonic()
-        self._server.add_insecure_port(f"unix:{self.folder}/kubelet.sock")
+        self._server.add_insecure_port(f"unix:{self.directory}/kubelet.sock")
         self._server.start()
+
+    def _serve_pod_resources(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handler: Any = grpc.unary_unary_rpc_method_handler(self._list_pod_resources)
+        for api in ["v1alpha1", "v1"] if self._minor >= 20 else ["v1alpha1"]:
+            lister = grpc.method_handlers_generic_handler(f"{api}.PodResourcesLister", {"List": handler})
+            self._server.add_generic_rpc_handlers([lister])
+        self._server.add_insecure_port(f"unix:{path}")
 
     def stop(self) -> None:
         if self._server:
             self._server.stop(0).wait()
-        self.hang_up()
+        with self._lock:
+            for channel in list(self._channels):
+                self._close(channel)
+            self._latest_channels = {}
+            self.devices = {}
 
     def restart(self) -> None:
         self.stop()
         self.start()
 
+    # --- Registration and device lists ---
+
+    @property
+    def resource(self) -> str:
+        return str(self.registrations[-1].resource_name)
+
+    def count_streams(self) -> int:
+        return len(self._channels)
+
     def hang_up(self) -> None:
-        """Drop the plugin, as the kubelet does when another one for the same resource exits."""
-        channels, self._channels, self.devices = self._channels, [], {}
-        for channel in channels:
+        """Drop the latest registration, as when another plugin for the resource exits. Earlier streams stay open."""
+        if self.registrations:
+            self._drop(self.resource)
+
+    def _drop(self, resource: str) -> None:
+        with self._lock:
+            if resource == self.resource:
+                self.devices = {}
+            if resource in self._latest_channels:
+                self._close(self._latest_channels.pop(resource))
+
+    def _close(self, channel: grpc.Channel) -> None:
+        if channel in self._channels:
+            self._channels.remove(channel)
             channel.close()
 
     def Register(self, request: Any, context: Any) -> Any:
-        path = f"unix:{self.folder}/{request.endpoint}"
+        path = f"unix:{self.directory}/{request.endpoint}"
         channel = grpc.insecure_channel(path, [("grpc.use_local_subchannel_pool", 1)])
-        self._channels.append(channel)
-        self.plugin = plugin = rpc.DevicePluginStub(channel)
-        self.options = plugin.GetDevicePluginOptions(pb.Empty(), timeout=10)
-        self.registrations.append(request)
-        threading.Thread(target=self._watch, args=[plugin, channel], daemon=True).start()
+        plugin = rpc.DevicePluginStub(channel)
+        options = plugin.GetDevicePluginOptions(pb.Empty(), timeout=10)
+        with self._lock:
+            self._channels.append(channel)
+            self._latest_channels[request.resource_name] = channel
+            self.plugin = plugin
+            self.options = options
+            self.registrations.append(request)
+        threading.Thread(target=self._watch, args=[plugin, channel, request.resource_name], daemon=True).start()
         return pb.Empty()
 
-    def _watch(self, plugin: Any, channel: grpc.Channel) -> None:
+    def _watch(self, plugin: Any, channel: grpc.Channel, resource: str) -> None:
+        """When a plugin ends any stream, the kubelet drops the resource's latest registration, whoever made it."""
         with suppress(grpc.RpcError, ValueError):
             for reply in plugin.ListAndWatch(pb.Empty()):
-                self.listed_at, self.devices = time.monotonic(), {d.ID: d.health for d in reply.devices}
-        if plugin is self.plugin:
-            self.devices = {}
-        channel.close()
+                with self._lock:
+                    if channel in self._channels and resource == self.resource:
+                        self._take_devices(reply.devices)
+        with self._lock:
+            if channel in self._channels:
+                self._close(channel)
+                self._drop(resource)
 
-    def _list_pod_resources(self, request: bytes, context: Any) -> Any:
-        reply = pb.ListPodResourcesResponse()
-        for (namespace, name), containers in list(self.held.items()):
-            pod = reply.pod_resources.add(namespace=namespace, name=name)
-            for container, ids in list(containers.items()):
-                devices = pb.ContainerDevices(resource_name=self.registrations[-1].resource_name, device_ids=ids)
-                pod.containers.add(name=container, devices=[devices])
-        return reply.SerializeToString()
+    def _take_devices(self, devices: Sequence[Any]) -> None:
+        self.listed_at = time.monotonic()
+        self.checkpoint.write()
+        self.topology = {device.ID: [node.ID for node in device.topology.nodes] for device in devices}
+        self.devices = {device.ID: device.health for device in devices}
 
     def healthy(self) -> list[str]:
         return [device for device, health in self.devices.items() if health == "Healthy"]
 
+    # --- Pods ---
+
+    def _list_pod_resources(self, request: bytes, context: Any) -> Any:
+        self.list_calls.append(self._call_in_progress)
+        time.sleep(self.list_delay_seconds)
+        if self.list_error:
+            context.abort(self.list_error, "planted failure")
+        reply = pb.ListPodResourcesResponse()
+        for uid, pod in list(self.pods.items()):
+            if pod.ended and self._minor >= 34:
+                continue
+            metadata = pod.manifest["metadata"]
+            listed = reply.pod_resources.add(namespace=metadata["namespace"], name=metadata["name"])
+            containers = {name: listed.containers.add(name=name) for name in list_lasting_containers(pod.manifest)}
+            for entry in self.checkpoint.entries:
+                if entry.pod_uid == uid and entry.container in containers and not pod.ended:
+                    containers[entry.container].devices.add(resource_name=entry.resource, device_ids=entry.device_ids)
+        return reply.SerializeToString()
+
+    def add_pod(self, pod: Json) -> None:
+        """Begin a pod's admission: from now on List shows it."""
+        self.pods[pod["metadata"]["uid"]] = KnownPod(pod)
+
+    def end_pod(self, pod: Json) -> None:
+        """The pod has finished, or was rejected. Before 1.34, List goes on showing it, without devices."""
+        self.pods[pod["metadata"]["uid"]] = KnownPod(pod, ended=True)
+
+    def remove_pod(self, pod: Json) -> None:
+        """Handle a pod's deletion. Its checkpoint entries linger until the next allocation."""
+        self.pods.pop(pod["metadata"]["uid"], None)
+
+    def record(self, pod: Json, container: str, ids: Sequence[str], reply: Any = None, resource: str = "") -> None:
+        """Note that a container of an active pod was served."""
+        self.add_pod(pod)
+        content = reply.SerializeToString() if reply else b""
+        self.checkpoint.add(Entry(pod["metadata"]["uid"], container, resource or self.resource, ids, content))
+
+    def device_ids(self, pod: Json) -> dict[str, list[str]]:
+        return self.checkpoint.device_ids(pod["metadata"]["uid"])
+
+    # --- Admission ---
+
+    def _call(self, method: str, request: Any) -> Any:
+        self._call_in_progress = method
+        try:
+            return getattr(self.plugin, method)(request, timeout=CALL_SECONDS).container_responses[0]
+        except grpc.RpcError as error:
+            raise AdmissionError(error.details()) from error
+        except ValueError as error:  # the channel is closed
+            raise AdmissionError(error) from error
+        finally:
+            self._call_in_progress = ""
+
     def allocate(self, ids: Sequence[str]) -> Any:
+        """One Allocate call. Nothing is recorded."""
         request = pb.AllocateRequest(container_requests=[pb.ContainerAllocateRequest(devices_ids=ids)])
         started = time.perf_counter()
         try:
-            return self.plugin.Allocate(request, timeout=60).container_responses[0]
-        except (grpc.RpcError, ValueError) as error:
-            raise AdmissionError(error.details() if isinstance(error, grpc.RpcError) else error) from error
+            return self._call("Allocate", request)
         finally:
             self.allocate_seconds = time.perf_counter() - started
 
-    def choose(self, count: int, reused: list[str]) -> list[str]:
-        taken = {device for containers in self.held.values() for ids in containers.values() for device in ids}
-        available = [device for device in self.healthy() if device not in taken]
-        if len(reused) >= count:
-            return reused[:count]
-        if len(available) < count:
-            raise AdmissionError("no healthy devices present")
-        wish = pb.PreferredAllocationRequest()
-        wish.container_requests.add(available_deviceIDs=available, must_include_deviceIDs=reused, allocation_size=count)
+    def prefer(self, count: int, available: Sequence[str], required: Sequence[str] = ()) -> list[str]:
+        """One GetPreferredAllocation call."""
+        request = pb.PreferredAllocationRequest()
+        request.container_requests.add(
+            available_deviceIDs=available, must_include_deviceIDs=required, allocation_size=count
+        )
         started = time.perf_counter()
-        try:
-            preferred = self.plugin.GetPreferredAllocation(wish, timeout=60).container_responses[0].deviceIDs
-        except (grpc.RpcError, ValueError) as error:
-            raise AdmissionError(error) from error
+        reply = self._call("GetPreferredAllocation", request)
         self.prefer_seconds = time.perf_counter() - started
-        return list(dict.fromkeys([*reused, *preferred, *reversed(available)]))[:count]
+        return list(reply.deviceIDs)
+
+    def choose(self, count: int, reusable: Sequence[str] = ()) -> list[str]:
+        """Device IDs for one container: first those that init containers are done with, then the plugin's choice."""
+        if len(reusable) >= count:
+            return list(reusable[:count])
+        self.checkpoint.keep_only({uid for uid, pod in list(self.pods.items()) if not pod.ended})
+        taken = {device for entry in self.checkpoint.entries for device in entry.device_ids}
+        available = [device for device in self.healthy() if device not in taken]
+        if len(reusable) + len(available) < count:
+            raise AdmissionError("no healthy devices present")
+        preferred = []
+        if self._minor >= 19 and self.options.get_preferred_allocation_available:
+            preferred = self.prefer(count, [*reusable, *available], reusable)
+        return list(dict.fromkeys([*reusable, *preferred, *reversed(available)]))[:count]
 
     def admit(self, pod: Json) -> dict[str, Any]:
-        """Make the calls for each container that asks, init containers first. Returns each one's reply."""
-        key, resource = (pod["metadata"]["namespace"], pod["metadata"]["name"]), self.registrations[-1].resource_name
-        self.held[key], replies, reusable = {}, {}, list[str]()
-        try:
-            for container in pod["spec"].get("initContainers", []) + pod["spec"]["containers"]:
-                if count := int(container.get("resources", {}).get("limits", {}).get(resource, 0)):
+        """Make the calls for each NPU container that the checkpoint lacks, init containers first.
+
+        Returns their replies by name.
+        """
+        self.add_pod(pod)
+        replies = {}
+        reusable: list[str] = []
+        for container in pod["spec"].get("initContainers", []) + pod["spec"]["containers"]:
+            name = container["name"]
+            count = read_limit(container, self.resource)
+            if count and name not in self.device_ids(pod):
+                try:
                     ids = self.choose(count, reusable)
-                    replies[container["name"]] = self.allocate(ids)
-                    reusable = [device for device in reusable if device not in ids]
-                    if container in pod["spec"]["containers"] or container.get("restartPolicy") == "Always":
-                        self.held[key][container["name"]] = ids
-                    else:
-                        reusable += ids
-        except AdmissionError:
-            del self.held[key]
-            raise
+                    replies[name] = self.allocate(ids)
+                except AdmissionError:
+                    self.end_pod(pod)
+                    raise
+                self.record(pod, name, ids, replies[name])
+            ids = self.device_ids(pod).get(name, [])
+            reusable = [device for device in reusable if device not in ids]
+            if name not in list_lasting_containers(pod):
+                reusable += ids
         return replies

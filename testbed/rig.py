@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 import urllib.error
 import urllib.request
@@ -18,9 +19,9 @@ from typing import Any
 
 from testbed.apiserver import ApiServer, format_kubeconfig
 from testbed.driver import PRESETS, PROJECT, Driver
-from testbed.kubelet import AdmissionError, Kubelet
+from testbed.kubelet import NEWEST_VERSION, AdmissionError, Kubelet
 from testbed.process import MODULE, Process, until
-from testbed.scheduler import LOCK, Ask, Json, format_lock, make_pod
+from testbed.scheduler import LOCK, Ask, Json, format_lock, format_time, make_pod
 
 NODE = "npu-node-a"
 
@@ -42,24 +43,34 @@ def parse_register(annotations: Mapping[str, str]) -> list[Json]:
 
 
 class Rig:
-    """Owns a temporary folder and everything that runs in it."""
+    """Owns a temporary directory and everything that runs in it."""
 
-    def __init__(self, chips: Iterable[Mapping[str, Any]] = PRESETS["910B"], *, pod_resources: bool = True) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="npu-", dir="/tmp"))  # a socket's path must be short
-        self.host = self.folder / "host"
-        self.driver = Driver(self.host, self.folder / "dcmi", chips)
+    def __init__(
+        self,
+        chips: Iterable[Mapping[str, Any]] = PRESETS["910B"],
+        *,
+        pod_resources: bool = True,
+        kubelet_version: str = NEWEST_VERSION,
+    ) -> None:
+        self.directory = Path(tempfile.mkdtemp(prefix="npu-", dir="/tmp"))  # a socket's path must be short
+        self.folder = self.directory
+        self.host = self.directory / "host"
+        self.driver = Driver(self.host, self.directory / "dcmi", chips)
         self.ask = self.driver.ask
-        self.api, self.kubelet = ApiServer(NODE), Kubelet(self.folder / "kubelet", pod_resources=pod_resources)
-        self.config_file = Path(shutil.copy(PROJECT / "config.yaml", self.folder))
-        self.node_config_file, self.assets = self.folder / "node-config.yaml", self.folder / "assets"
-        self.kubeconfig = self.folder / "kubeconfig"
+        self.api = ApiServer(NODE, kubelet_version)
+        self.kubelet = Kubelet(self.directory / "kubelet", pod_resources=pod_resources, version=kubelet_version)
+        self.standalone = False  # the mode of the last launch
+        self.config_file = Path(shutil.copy(PROJECT / "config.yaml", self.directory))
+        self.node_config_file = self.directory / "node-config.yaml"
+        self.assets = self.directory / "assets"
+        self.kubeconfig = self.directory / "kubeconfig"
         self.kubeconfig.write_text(format_kubeconfig(self.api.url, self.api.authority, {"token": self.api.token}))
         self.command: Sequence[str] = MODULE
         self.environment = {
             **self.driver.environment,
             "PATH": os.environ["PATH"],
             "PYTHONPATH": str(PROJECT),
-            "HOME": str(self.folder),
+            "HOME": str(self.directory),
             "KUBECONFIG": str(self.kubeconfig),
             "NODE_NAME": NODE,
             "HAMI_VNPU_ASSETS_PATH": str(self.assets),
@@ -81,26 +92,47 @@ class Rig:
         self.kubelet.stop()
         self.api.stop()
         self._reservation.close()
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.directory)
 
     def spawn(self, *arguments: str) -> Process:
         """Run the program with just these arguments."""
-        log_file = self.folder / f"log-{len(self.processes)}"
+        log_file = self.directory / f"log-{len(self.processes)}"
         self.processes.append(Process([*self.command, *arguments], log_file, self.environment))
         return self.processes[-1]
 
+    def set_constants(self, **constants: float) -> None:
+        """Run the daemon with other values of its module's constants, to shorten a long timer."""
+        lines = ["import ascend_device_plugin as plugin"]
+        for name, value in constants.items():
+            lines += [f"assert hasattr(plugin, {name!r})", f"plugin.{name} = {value}"]
+        self.command = [sys.executable, "-c", "\n".join([*lines, "plugin.run()"])]
+
     def launch_plugin(self, *flags: str) -> Process:
         """Run the program on this node. Later flags win."""
-        files = [f"--config_file={self.config_file}", f"--node_config_file={self.node_config_file}"]
-        roots = [f"--kubelet_root={self.kubelet.folder.parent}", f"--host_root={self.host}"]
+        self.standalone = "--standalone" in flags
+        files = [f"--node_config_file={self.node_config_file}"]
+        if not self.standalone:
+            files.append(f"--config_file={self.config_file}")
+        roots = [f"--kubelet_root={self.kubelet.directory.parent}", f"--host_root={self.host}"]
         return self.spawn(*files, *roots, "--metrics_address=off", *flags)
 
     def start_plugin(self, *flags: str) -> Process:
-        """Launch the daemon, and wait until kubelet and scheduler have its chips."""
+        """Launch the daemon, and wait until the kubelet and, unless it is standalone, the scheduler have its chips."""
         registrations = len(self.kubelet.registrations)
         self.plugin = self.launch_plugin(*flags)
-        until(lambda: len(self.kubelet.registrations) > registrations and self.kubelet.devices and self.report())
+        self.wait_for_registration(registrations + 1)
+        if not self.standalone:
+            until(self.report)
         return self.plugin
+
+    def wait_for_registration(self, number: int) -> None:
+        until(lambda: len(self.kubelet.registrations) >= number and self.kubelet.devices)
+
+    def restart_kubelet(self) -> None:
+        """Restart it, and wait until the daemon has registered again."""
+        registrations = len(self.kubelet.registrations)
+        self.kubelet.restart()
+        self.wait_for_registration(registrations + 1)
 
     def start_with_metrics(self, *flags: str) -> Process:
         return self.start_plugin(f"--metrics_address={self.metrics_address}", *flags)
@@ -108,11 +140,11 @@ class Rig:
     def scrape(self, name: str, **labels: object) -> list[float]:
         """The values of the series that have this name and these labels."""
         series = re.findall(rf"^{name}({{.*}})? (\S+)$", fetch(f"http://{self.metrics_address}/metrics")[1], re.M)
-        wanted = [f'{key}="{value}"' for key, value in labels.items()]
-        return [float(value) for pairs, value in series if set(wanted) <= set(pairs.strip("{}").split(","))]
+        wanted = {f'{key}="{value}"' for key, value in labels.items()}
+        return [float(value) for pairs, value in series if wanted <= set(re.findall(r'\w+="[^"]*"', pairs))]
 
     def configure_node(self, **settings: object) -> None:
-        scratch = self.folder / "node-config.new"
+        scratch = self.directory / "node-config.new"
         entry = {"name": NODE, **{key.replace("_", "-"): value for key, value in settings.items()}}
         scratch.write_text(json.dumps({"nodes": [entry]}))
         scratch.rename(self.node_config_file)
@@ -126,9 +158,18 @@ class Rig:
 
     def list_kubelet_mishaps(self) -> list[Callable[[], None]]:
         """After each of these the daemon must register again."""
-        our_socket = self.kubelet.folder / self.kubelet.registrations[-1].endpoint
+        our_socket = self.kubelet.directory / self.kubelet.registrations[-1].endpoint
         hang_up_signal = partial(self.plugin.popen.send_signal, signal.SIGHUP)
         return [self.kubelet.restart, self.kubelet.hang_up, our_socket.unlink, hang_up_signal]
+
+    def node_annotations(self) -> dict[str, str]:
+        return self.api.node_annotations()
+
+    def annotate_node(self, annotations: Json) -> None:
+        self.api.annotate_node(annotations)
+
+    def events(self, reason: str) -> list[str]:
+        return self.api.events(reason)
 
     def report(self) -> list[Json]:
         return parse_register(self.api.node_annotations())
@@ -143,31 +184,57 @@ class Rig:
     def lock(self) -> str | None:
         return self.api.node_annotations().get(LOCK)
 
-    def assign(self, name: str, *asks: Ask, lock: bool = True, assigned: bool = True) -> Json:
+    def pod(self, name: str) -> Json:
+        """As the API server has it; empty if there is none."""
+        return self.api.objects.get(self.api.pod_path(name), {})
+
+    def update_pod(self, name: str, patch: Json) -> Json:
+        return self.api.update(self.api.pod_path(name), patch)
+
+    def make_pod(self, name: str, *asks: Ask, assigned: bool = True, **options: Any) -> Json:
+        """In standalone mode no pod is assigned, and only the number of chips in each ask counts."""
+        word = self.kubelet.resource.partition("/")[2] if self.standalone else self.report()[0]["type"]
+        return make_pod(name, NODE, word, asks, assigned=assigned and not self.standalone, **options)
+
+    def bind(self, pod: Json, *, lock: bool = True) -> Json:
+        if lock and not self.standalone:
+            self.annotate_node({LOCK: format_lock(pod["metadata"]["name"])})
+        return self.api.create_pod(pod)
+
+    def assign(self, name: str, *asks: Ask, lock: bool = True, **options: Any) -> Json:
         """Do the scheduler's part."""
-        if lock:
-            self.api.annotate_node({LOCK: format_lock(name)})
-        return self.api.create_pod(make_pod(name, NODE, self.report()[0]["type"], asks, assigned=assigned))
+        return self.bind(self.make_pod(name, *asks, **options), lock=lock)
 
     def admit(self, pod: Json) -> dict[str, Any]:
         """Do the kubelet's part. Returns each container's reply."""
-        path = self.api.pod_path(pod["metadata"]["name"])
         try:
             replies = self.kubelet.admit(pod)
         except AdmissionError as error:
-            status = {"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": str(error)}
-            self.api.update(path, {"status": status})
+            self.set_status(pod, phase="Failed", reason="UnexpectedAdmissionError", message=str(error))
             raise
         running = [{"name": c["name"], "state": {"running": {}}, "restartCount": 0} for c in pod["spec"]["containers"]]
-        self.api.update(path, {"status": {"phase": "Running", "containerStatuses": running}})
+        self.set_status(pod, phase="Running", containerStatuses=running)
         return replies
 
-    def run_pod(self, name: str, *asks: Ask) -> list[dict[str, str]]:
-        """Book and admit a pod. Returns each container's env once the lock is gone."""
-        replies = self.admit(self.assign(name, *asks))
+    def set_status(self, pod: Json, **status: object) -> None:
+        """As the kubelet does: its first status has a start time, and none reaches a namesake."""
+        name = pod["metadata"]["name"]
+        if self.pod(name).get("metadata", {}).get("uid") == pod["metadata"]["uid"]:
+            self.update_pod(name, {"status": {"startTime": format_time(), **status}})
+
+    def run_pod(self, name: str, *asks: Ask, **options: Any) -> list[dict[str, str]]:
+        """Assign and admit a pod. Returns each NPU container's env once the lock is gone."""
+        replies = self.admit(self.assign(name, *asks, **options))
         until(lambda: not self.lock(), every=0.002)
         return [dict(reply.envs) for reply in replies.values()]
 
+    def finish_pod(self, name: str, phase: str = "Succeeded") -> None:
+        pod = self.pod(name)
+        self.kubelet.end_pod(pod)
+        ended = [{"name": c["name"], "state": {"terminated": {}}, "restartCount": 0} for c in pod["spec"]["containers"]]
+        self.set_status(pod, phase=phase, containerStatuses=ended)
+
     def delete_pod(self, name: str) -> None:
+        """Delete it, and let the kubelet handle that. After api.delete_pod alone, the kubelet still lists it."""
+        self.kubelet.remove_pod(self.pod(name))
         self.api.delete_pod(name)
-        self.kubelet.held.pop(("default", name), None)

@@ -1,0 +1,68 @@
+"""The kubelet's checkpoint: its own record of which container got which devices."""
+
+from __future__ import annotations
+
+import base64
+import json
+import threading
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from testbed.scheduler import Json
+
+NO_NUMA_NODE = "-1"
+
+
+@dataclass(frozen=True)
+class Entry:
+    pod_uid: str
+    container: str
+    resource: str
+    device_ids: Sequence[str]
+    reply: bytes  # a serialized ContainerAllocateResponse
+
+
+class Checkpoint:
+    """Owns the entries and their file. As in the kubelet, the file lags behind until the next write."""
+
+    def __init__(self, path: Path, *, by_numa_node: bool) -> None:
+        self.path = path
+        self.entries: list[Entry] = []
+        self._by_numa_node = by_numa_node
+        self._lock = threading.RLock()
+
+    def add(self, entry: Entry) -> None:
+        with self._lock:
+            self.entries = [*self.entries, entry]
+            self.write()
+
+    def keep_only(self, pod_uids: Collection[str]) -> None:
+        with self._lock:
+            self.entries = [entry for entry in self.entries if entry.pod_uid in pod_uids]
+
+    def device_ids(self, pod_uid: str) -> dict[str, list[str]]:
+        """Of each of the pod's containers that was served."""
+        return {entry.container: list(entry.device_ids) for entry in self.entries if entry.pod_uid == pod_uid}
+
+    def lose(self) -> None:
+        with self._lock:
+            self.entries = []
+            self.path.unlink(missing_ok=True)
+
+    def write(self) -> None:
+        with self._lock:
+            entries = [self._format(entry) for entry in self.entries]
+            scratch = self.path.with_name(".checkpoint")
+            scratch.write_text(json.dumps({"Data": {"PodDeviceEntries": entries or None}, "Checksum": 1}))
+            scratch.rename(self.path)
+
+    def _format(self, entry: Entry) -> Json:
+        device_ids = list(entry.device_ids)
+        return {
+            "PodUID": entry.pod_uid,
+            "ContainerName": entry.container,
+            "ResourceName": entry.resource,
+            "DeviceIDs": {NO_NUMA_NODE: device_ids} if self._by_numa_node else device_ids,
+            "AllocResp": base64.b64encode(entry.reply).decode(),
+        }
