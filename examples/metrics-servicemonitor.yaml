@@ -17,3 +17,4 @@ spec:
     honorLabels: true  # namespace, pod and container name the workload, not the plugin
     relabelings:
     - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+    - {replacement: hami-ascend-device-plugin-metrics, targetLabel: job}  # what AscendPluginDown selects on

@@ -1,0 +1,10 @@
+{{- $devices := dict "root" . "name" .Values.config.deviceConfigMapName "key" "device-config.yaml" }}
+{{- $_ := set $devices "create" .Values.config.create }}
+{{- $_ = set $devices "content" (tpl (.Values.deviceConfig | default "") .) }}
+{{- include "plugin.configMap" $devices }}
+
+{{- $nodes := dict "root" . "name" (include "plugin.nodeConfigMapName" .) "key" "node-config.yaml" }}
+{{- $_ = set $nodes "create" .Values.nodeConfigMap.create }}
+{{- $_ = set $nodes "content" .Values.nodeConfig }}
+{{- $_ = set $nodes "fallback" "nodes: []" }}
+{{- include "plugin.configMap" $nodes }}

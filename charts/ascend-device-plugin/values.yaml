@@ -1,0 +1,73 @@
+# The keys of the Go plugin's chart mean the same here.
+
+image:
+  repository: localhost/ascend-device-plugin  # what `make image` builds
+  tag: latest  # empty means the chart's appVersion; give a number with --set-string
+  pullPolicy: IfNotPresent
+imagePullSecrets: []  # [{name: my-registry}]
+
+# Whole chips for the default scheduler, without HAMi or Volcano. Drain the nodes before you change it.
+standalone: false
+
+# More flags, such as --npu_exporter_metrics. docs/reference.md lists them.
+extraArgs: []
+
+nodeSelector:
+  ascend: "on"
+tolerations:  # NPU nodes are often tainted to keep other work off them
+- {operator: Exists, effect: NoSchedule}
+affinity: {}
+
+resources:
+  requests: {cpu: 10m, memory: 64Mi}
+  limits: {memory: 500Mi}
+
+# The host's directory pod-resources/, under the kubelet's --root-dir.
+podResourcesPath: /var/lib/kubelet/pod-resources
+
+# The two ConfigMaps, in the release's namespace. Unless `create` says otherwise, the chart makes one only if you give
+# its content, and keeps one that the release already has. `create: false` deletes that.
+config:
+  existingDeviceConfigMapName: ""  # mount this one, not deviceConfigMapName
+  deviceConfigMapName: hami-scheduler-device  # HAMi's chart makes it
+  # create: true
+deviceConfig: ""  # as in config.yaml; it may use Helm's template syntax
+hamiVnpuCore:
+  enabled: false  # only for a deviceConfig that refers to it, as the Go chart's does
+
+nodeConfigMap:
+  name: hami-device-node-config
+  # create: true
+nodeConfig: ""  # as in examples/node-config.yaml; empty keeps the current one, and "nodes: []" clears it
+
+# One that exists already is left alone. Uninstalling leaves it too, since workloads may name it.
+runtimeClass:
+  create: true
+  name: ascend
+  handler: ascend
+
+# For the Prometheus Operator. The labels are whatever your Prometheus selects on.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# A ConfigMap that Grafana's sidecar finds by its label grafana_dashboard.
+dashboard:
+  enabled: false
+  labels: {}
+
+# A second release in one cluster needs other names. An empty one means fullnameOverride, else the chart's name.
+daemonSet:
+  name: hami-ascend-device-plugin
+  args: []  # as extraArgs, but --config_file and --node_config_file are dropped: the chart sets those
+rbac:
+  name: hami-ascend
+serviceAccount:
+  create: true
+  name: hami-ascend
+nameOverride: ""
+fullnameOverride: ""
