@@ -180,6 +180,18 @@ static void list_die(int chip, int logic) {
         cards[card_count++] = -1;
 }
 
+static int compare(const void *left, const void *right) { return *(const int *)left - *(const int *)right; }
+
+/* Cards go by their IDs, so each -1 comes first. A card's chips go by logic ID, so a die that is down comes first. */
+static void sort_lists(void) {
+    qsort(cards, card_count, sizeof *cards, compare);
+    for (int index = 1; index < listed_count; index++) {
+        if (listed[index].card != listed[index - 1].card || listed[index].logic) continue;
+        listed[index].logic = listed[index - 1].logic;
+        listed[index - 1].logic = 0;
+    }
+}
+
 /* Returns how many milliseconds the chips without a heartbeat add to this init. */
 static long long list_chips(void) {
     long long delay_ms = 0;
@@ -193,6 +205,7 @@ static long long list_chips(void) {
             cards[card_count++] = -1;
         if (number("chip", chip, "dead")) delay_ms += DEAD_CHIP_INIT_MS;
     }
+    sort_lists();
     return delay_ms;
 }
 
