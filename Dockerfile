@@ -5,7 +5,7 @@ ARG BASE_IMAGE=python:3.12-slim
 FROM ${BASE_IMAGE} AS build
 COPY . /src
 WORKDIR /opt/ascend-device-plugin
-# With a wheels/ folder in the build context, nothing is downloaded.
+# With a wheels/ directory in the build context, nothing is downloaded.
 RUN if [ -d /src/wheels ]; then offline="--no-index --find-links /src/wheels"; fi \
     && python3 -m pip install --no-cache-dir --disable-pip-version-check --only-binary=:all: ${offline:-} \
         --target . -r /src/requirements.txt \

@@ -6,8 +6,13 @@ K8S ?= 1.34
 BUNDLE_PYTHONS ?= 3.9 3.10 3.11 3.12 3.13 3.14
 
 VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' ascend_device_plugin.py)
-BUNDLED := ascend_device_plugin.py deviceplugin_pb2.py deviceplugin_pb2_grpc.py config.yaml daemonset.yaml \
-	Dockerfile .dockerignore requirements.txt README.md README_cn.md docs examples
+PROGRAM := ascend_device_plugin.py deviceplugin_pb2.py deviceplugin_pb2_grpc.py
+BUNDLED := $(PROGRAM) deviceplugin.proto config.yaml daemonset*.yaml charts examples Dockerfile .dockerignore \
+	Makefile pyproject.toml requirements*.txt README*.md docs testbed tests test_plugin.py .ci
+# What pytest and Hypothesis add before Python 3.11. `pip download` judges that by its own Python, not the target's.
+BACKPORTS := exceptiongroup tomli
+# In an unpacked bundle, packages come from its wheels.
+OFFLINE := $(if $(wildcard SHA256SUMS),--no-index --find-links wheels)
 RUN := .venv/bin/python
 export K8S
 export GRPC_VERBOSITY := ERROR
@@ -37,8 +42,7 @@ soak: .venv/dev
 	$(RUN) -m testbed.soak $(ARGS)
 
 bench: .venv/dev cluster-tools
-	testbed/sandbox.sh $(RUN) -m testbed.bench
-	$(RUN) -m testbed.reactions
+	testbed/sandbox.sh $(RUN) -u -m testbed.bench $(ARGS)
 
 cluster-tools: .venv/dev
 	testbed/install-cluster-tools.sh
@@ -59,9 +63,11 @@ bundle-arm64: MACHINE := aarch64
 bundle-amd64 bundle-arm64: NAME = ascend-device-plugin-$(VERSION)-$(@:bundle-%=%)
 bundle-amd64 bundle-arm64: .venv/dev
 	rm -rf build/$(NAME) && mkdir -p build/$(NAME) dist
-	cp -r $(BUNDLED) build/$(NAME)
+	cp -RP $(BUNDLED) build/$(NAME)
+	$(RUN) -m pip wheel -q --no-deps -w build/$(NAME)/wheels build/$(NAME)
+	cd build/$(NAME) && rm -rf build *.egg-info $$(find . -name __pycache__)
 	for version in $(BUNDLE_PYTHONS); do \
-		$(RUN) -m pip download -q -r requirements.txt -d build/$(NAME)/wheels --only-binary=:all: \
+		$(RUN) -m pip download -q -r requirements-dev.txt $(BACKPORTS) -d build/$(NAME)/wheels --only-binary=:all: \
 			--python-version $$version --platform manylinux2014_$(MACHINE) || exit; \
 	done
 	cd build/$(NAME) && sums=$$(find . -type f | sort | xargs sha256sum) && echo "$$sums" > SHA256SUMS
@@ -69,7 +75,7 @@ bundle-amd64 bundle-arm64: .venv/dev
 
 .venv/dev: requirements.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(RUN) -m pip install -q --disable-pip-version-check -r requirements-dev.txt
+	$(RUN) -m pip install -q --disable-pip-version-check $(OFFLINE) -r requirements-dev.txt
 	@touch $@
 
 .venv/lint: .venv/dev requirements-lint.txt

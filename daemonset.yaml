@@ -61,7 +61,7 @@ subjects:
   namespace: kube-system
 ---
 # Workloads may name it. It has no label, so that an uninstall by label leaves it:
-#   kubectl delete -f daemonset.yaml -l app.kubernetes.io/component
+#   kubectl delete -f daemonset.yaml -l app.kubernetes.io/component=hami-ascend-device-plugin
 apiVersion: node.k8s.io/v1  # before Kubernetes 1.20: v1beta1
 kind: RuntimeClass
 metadata:

@@ -1,6 +1,8 @@
 {{- $devices := dict "root" . "name" .Values.config.deviceConfigMapName "key" "device-config.yaml" }}
 {{- $_ := set $devices "create" .Values.config.create }}
-{{- $_ = set $devices "content" (tpl (.Values.deviceConfig | default "") .) }}
+{{- with .Values.deviceConfig }}
+{{- $_ = set $devices "content" (tpl . $) }}
+{{- end }}
 {{- include "plugin.configMap" $devices }}
 
 {{- $nodes := dict "root" . "name" (include "plugin.nodeConfigMapName" .) "key" "node-config.yaml" }}
