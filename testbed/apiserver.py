@@ -127,7 +127,7 @@ class ApiServer:
         self._version = 0
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.tls.verify_mode = ssl.CERT_OPTIONAL
-        self.authority.issue_cert("127.0.0.1", "api.test").configure_cert(self.tls)
+        self.authority.issue_cert("127.0.0.1", "0.0.0.0").configure_cert(self.tls)
         self.authority.configure_trust(self.tls)
         self.start()
 

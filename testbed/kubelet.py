@@ -6,6 +6,7 @@ import math
 import re
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -180,16 +181,20 @@ class Kubelet:
         time.sleep(self.list_delay_seconds)
         if self.list_error:
             context.abort(self.list_error, "planted failure")
+        entries = defaultdict(list)
+        for entry in self.checkpoint.entries:
+            entries[entry.pod_uid, entry.container].append(entry)
         reply = pb.ListPodResourcesResponse()
         for uid, pod in list(self.pods.items()):
             if pod.ended and self._minor >= 34:
                 continue
             metadata = pod.manifest["metadata"]
             listed = reply.pod_resources.add(namespace=metadata["namespace"], name=metadata["name"])
-            containers = {name: listed.containers.add(name=name) for name in list_lasting_containers(pod.manifest)}
-            for entry in self.checkpoint.entries:
-                if entry.pod_uid == uid and entry.container in containers and not pod.ended:
-                    containers[entry.container].devices.add(resource_name=entry.resource, device_ids=entry.device_ids)
+            for name in list_lasting_containers(pod.manifest):
+                container = listed.containers.add(name=name)
+                if not pod.ended:
+                    for entry in entries[uid, name]:
+                        container.devices.add(resource_name=entry.resource, device_ids=entry.device_ids)
         return reply.SerializeToString()
 
     def add_pod(self, pod: Json) -> None:

@@ -41,7 +41,8 @@ class Process:
     """A child process with its output in a file. Owns that process."""
 
     def __init__(self, command: Sequence[str], log_file: Path, environment: Mapping[str, str] | None = None) -> None:
-        self._log_file, self.started_at = log_file, time.monotonic()
+        self._log_file = log_file
+        self.started_at = time.monotonic()
         with log_file.open("wb") as output:
             self.popen = subprocess.Popen(
                 command, env=environment, cwd=log_file.parent, stdin=subprocess.DEVNULL, stdout=output, stderr=output
@@ -67,6 +68,7 @@ class Process:
         ticks = sum(map(int, (proc / "stat").read_text().rpartition(")")[2].split()[11:13]))
         return {
             "rss_mib": int(status["VmRSS"]) / 1024,
+            "peak_mib": int(status["VmHWM"]) / 1024,
             "threads": int(status["Threads"]),
             "descriptors": len(os.listdir(proc / "fd")),
             "cpu_seconds": ticks / os.sysconf("SC_CLK_TCK"),
