@@ -13,8 +13,8 @@ import select
 import signal
 import ssl
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ from testbed.scheduler import IMAGE, LOCK, Ask, Json, format_lock, make_pod
 # sandbox.sh puts both addresses on lo.
 NODE_IP = "10.250.0.1"
 SERVICE_IP = "10.96.0.1"
+API_URL = f"https://{SERVICE_IP}"
 NODE_PATH = f"/api/v1/nodes/{NODE}"
 PODS_PATH = "/api/v1/namespaces/default/pods"
 PLUGIN_USER = "system:serviceaccount:kube-system:hami-ascend"
@@ -80,6 +81,25 @@ def read_kubernetes_version() -> tuple[int, int]:
     return int(major), int(minor)
 
 
+def adapt_manifest(text: str, version: tuple[int, int]) -> str:
+    """Make the edits that the manifests' comments ask for on an old cluster."""
+    if version < (1, 22):
+        text = re.sub(r".*maxSurge.*\n", "", text)
+    if version < (1, 20):
+        text = text.replace("node.k8s.io/v1", "node.k8s.io/v1beta1")
+    return text
+
+
+@contextmanager
+def paused(process: Process) -> Iterator[None]:
+    """Calls to the process wait meanwhile, so that a test can set up what they will meet."""
+    process.popen.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.popen.send_signal(signal.SIGCONT)
+
+
 class Client:
     """One kept connection to the API server, with nothing on top."""
 
@@ -88,23 +108,34 @@ class Client:
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._lock = threading.Lock()
 
-    def __call__(self, method: str, path: str, body: object = None) -> Json:
-        """The reply; empty if the server is down or the object is missing."""
+    def _request(self, method: str, path: str, body: object = None) -> tuple[int, bytes]:
+        """The status and the body; 0 if the server is down."""
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        content = None if body is None else json.dumps(body).encode()
         with self._lock:
             if self._connection.sock and select.select([self._connection.sock], [], [], 0)[0]:
                 self._connection.close()  # the server has closed its end
             try:
-                content = None if body is None else json.dumps(body).encode()
                 self._connection.request(method, path, content, {**self._headers, "Content-Type": kind})
                 response = self._connection.getresponse()
-                reply: Json = json.loads(response.read())
+                return response.status, response.read()
             except (OSError, http.client.HTTPException):
                 self._connection.close()
-                return {}
-        if response.status >= 400 and method != "GET" and response.status != 404:
-            raise RuntimeError(reply)
-        return reply if response.status < 400 else {}
+                return 0, b""
+
+    def __call__(self, method: str, path: str, body: object = None) -> Json:
+        """The reply; empty if the server is down or the object is missing."""
+        status, reply = self._request(method, path, body)
+        if 200 <= status < 300:
+            return dict(json.loads(reply))
+        if method == "GET" or status in (0, 404):
+            return {}
+        raise RuntimeError(reply.decode())
+
+    def read_text(self, path: str) -> str:
+        """The same for a reply that is not JSON."""
+        status, reply = self._request("GET", path)
+        return reply.decode() if status == 200 else ""
 
 
 class Cluster:
@@ -186,7 +217,7 @@ class Cluster:
             config["failCgroupV1"] = False
         return f"{flags} --config={self._write('kubelet.json', config)}"
 
-    def write_kubeconfig(self, name: str, user: Json, server: str = f"https://{SERVICE_IP}") -> str:
+    def write_kubeconfig(self, name: str, user: Json, server: str = API_URL) -> str:
         return self._write(f"{name}.kubeconfig", format_kubeconfig(server, self.authority, user))
 
     def start(self, *names: str, flags: Sequence[str] = ()) -> None:
@@ -211,13 +242,20 @@ class Cluster:
         options = [f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.directory}/kube"]
         return run("kubectl", *options, *arguments, stdin=stdin)
 
+    def apply_manifest(self, path: Path) -> str:
+        return self.kubectl("apply", "-f", "-", stdin=adapt_manifest(path.read_text(), self.version))
+
     def helm(self, *arguments: str | Path, stdin: str = "") -> str:
         environment = {"PATH": os.environ["PATH"], "HOME": str(self.directory), "KUBECONFIG": self.kubeconfig}
         return run("helm", *arguments, stdin=stdin, env=environment)
 
     def reset(self) -> None:
-        """Remove the pods, the host's plugins, and what those wrote on the node."""
-        self.delete_pods()
+        """Remove the pods, the host's plugins and what those wrote on the node, and leave the usual kubelet running."""
+        self.api("DELETE", f"{PODS_PATH}?gracePeriodSeconds=0")  # an old kubelet takes 10 s over a graceful one
+        kubelet = self.processes["kubelet"].popen
+        if kubelet.poll() is not None or kubelet.args != self._commands["kubelet"]:
+            self.restart_kubelet()
+        until(self._has_no_pods, PATIENCE_SECONDS, every=0.1)
         for name, process in self.processes.items():
             if name.startswith("plugin-"):
                 process.stop()
@@ -225,6 +263,12 @@ class Cluster:
         self.annotate_node(dict.fromkeys(ours))
         self.api("DELETE", "/api/v1/namespaces/default/events")
         until(lambda: not self._count_npus(), PATIENCE_SECONDS)
+
+    def _has_no_pods(self) -> bool:
+        try:
+            return not any(pod.namespace == "default" for pod in self._list_pod_resources())
+        except grpc.RpcError:  # the kubelet is still starting
+            return False
 
     # --- The plugin ---
 
@@ -235,15 +279,19 @@ class Cluster:
     def list_plugin_requests(self) -> list[Json]:
         return [json.loads(line) for line in (self.directory / "audit.log").read_text().splitlines()]
 
+    def write_plugin_kubeconfig(self, server: str = API_URL) -> str:
+        return self.write_kubeconfig(f"plugin-{len(self.processes)}", {"token": self.create_plugin_token()}, server)
+
     def launch_plugin(self, *flags: str, command: Sequence[str] = SCRIPT, **environment: str) -> Process:
         """Run the daemon on the host with its service account's permissions. It finds driver and node name itself."""
         name = f"plugin-{len(self.processes)}"
-        kubeconfig = self.write_kubeconfig(name, {"token": self.create_plugin_token()})
+        if "KUBECONFIG" not in environment:
+            environment["KUBECONFIG"] = self.write_plugin_kubeconfig()
         config = [] if "--standalone" in flags else [f"--config_file={PROJECT}/config.yaml"]
         self.processes[name] = Process(
             [*command, *config, *flags],
             self.directory / f"{name}.log",
-            {"KUBECONFIG": kubeconfig, "PATH": os.environ["PATH"], **environment},
+            {"PATH": os.environ["PATH"], **environment},
         )
         return self.processes[name]
 
@@ -301,12 +349,15 @@ class Cluster:
     def pod(self, name: str) -> Json:
         return self.api("GET", f"{PODS_PATH}/{name}")
 
-    def list_device_ids(self) -> dict[str, list[str]]:
-        """Of each pod that the kubelet has admitted."""
+    def _list_pod_resources(self) -> list[Any]:
         api = "v1" if self.version >= (1, 20) else "v1alpha1"
         with grpc.insecure_channel(f"unix:{POD_RESOURCES_SOCKET}") as channel:
             call: Any = channel.unary_unary(f"/{api}.PodResourcesLister/List")
-            pods = pb.ListPodResourcesResponse.FromString(call(b"")).pod_resources
+            return list(pb.ListPodResourcesResponse.FromString(call(b"", timeout=30)).pod_resources)
+
+    def list_device_ids(self) -> dict[str, list[str]]:
+        """Of each pod that the kubelet has admitted, or is admitting."""
+        pods = self._list_pod_resources()
         device_ids: dict[str, list[str]] = {pod.name: [] for pod in pods}
         for pod in pods:
             for container in pod.containers:
@@ -355,9 +406,10 @@ class Cluster:
     def read_env(self, name: str, container: str = "c0") -> dict[str, str]:
         """The NPU variables that a container printed."""
         status = self.wait_for_pod(name)
-        if status["phase"] != "Running":
+        if status["phase"] not in ("Running", "Succeeded"):
             raise RuntimeError(f"pod {name} does not run: {status}")
-        lines = until(lambda: self.kubectl("logs", name, "-c", container)).splitlines()
+        path = f"{PODS_PATH}/{name}/log?container={container}"
+        lines = until(lambda: self.api.read_text(path), PATIENCE_SECONDS, every=0.1).splitlines()
         return dict(line.split("=", 1) for line in lines if line.startswith(("ASCEND_", "NPU_")))
 
     def delete_pod(self, name: str) -> None:
@@ -369,6 +421,12 @@ class Cluster:
         """The same for all pods of the default namespace."""
         self.api("DELETE", f"{PODS_PATH}?gracePeriodSeconds=1")
         until(lambda: self.api("GET", PODS_PATH).get("items") == [], PATIENCE_SECONDS, every=0.2)
+
+    def kill_container(self, name: str, container: str) -> None:
+        """As a crash would."""
+        statuses = {status["name"]: status for status in self.pod(name)["status"]["containerStatuses"]}
+        task = statuses[container]["containerID"].removeprefix("containerd://")
+        run("ctr", "-n", "k8s.io", "tasks", "kill", "--signal=KILL", task)
 
     def kill_containers(self) -> None:
         """What a reboot does to them."""

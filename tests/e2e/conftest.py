@@ -1,14 +1,20 @@
 """One real cluster for all of these tests. Its NPUs are simulated."""
 
+import time
 from pathlib import Path
 
 import pytest
 
-from testbed.cluster import Cluster
+from testbed.cluster import PATIENCE_SECONDS, Cluster, paused
 from testbed.driver import PRESETS, PROJECT
+from testbed.process import run, until
 
 GO_MANIFEST = Path(__file__).with_name("go-plugin.yaml")
+PLUGIN_IMAGE = "localhost/ascend-device-plugin:latest"
+EARLIER_IMAGE = "localhost/earlier-plugin:test"
 WORD = "Ascend910B3"
+SMALL = "vir05_1c_16g"
+LARGE = "vir10_3c_32g"
 
 
 @pytest.fixture(scope="session")
@@ -16,16 +22,30 @@ def whole_cluster():
     return Cluster()
 
 
+@pytest.fixture(scope="session")
+def images(whole_cluster):
+    """The project's image, also under a second name that stands in for another plugin's."""
+    whole_cluster.images.build_python()
+    whole_cluster.images.build_plugin(PLUGIN_IMAGE)
+    whole_cluster.images.load(PLUGIN_IMAGE)
+    run("ctr", "-n", "k8s.io", "images", "tag", PLUGIN_IMAGE, EARLIER_IMAGE)
+
+
 @pytest.fixture
 def cluster(whole_cluster):
     """With eight 910B3 chips and the permissions of daemonset.yaml, but no plugin: the node lacks its label."""
     earlier = set(whole_cluster.processes)
     whole_cluster.driver.plug_in(PRESETS["910B"])
-    whole_cluster.kubectl("apply", "-f", PROJECT / "daemonset.yaml")
+    whole_cluster.apply_manifest(PROJECT / "daemonset.yaml")
     yield whole_cluster
-    print(*(process.log() for name, process in whole_cluster.processes.items() if name not in earlier))
+    logs = "".join(process.log() for name, process in whole_cluster.processes.items() if name not in earlier)
+    print(logs)
     print(whole_cluster.kubectl("get", "pods", "--all-namespaces"))
+    kubelet = whole_cluster.processes["kubelet"]
+    if kubelet.popen.poll() is not None:
+        print(kubelet.log()[-8000:])
     whole_cluster.reset()
+    assert "Traceback" not in logs
 
 
 def serve(cluster, *flags, **options):
@@ -36,3 +56,62 @@ def identify(cluster, name):
     """What changes if a pod's containers are disturbed."""
     status = cluster.pod(name)["status"]
     return status["phase"], [(c["containerID"], c["restartCount"], c["ready"]) for c in status["containerStatuses"]]
+
+
+def assert_right(cluster, name, *asks):
+    """Every container of the pod has the chips and the template that were assigned to it, and no others."""
+    physical_ids = {chip["uuid"]: str(physical_id) for physical_id, chip in cluster.driver.chips.items()}
+    for index, ask in enumerate(asks):
+        expected = {}
+        if ask.uuids:
+            expected["ASCEND_VISIBLE_DEVICES"] = ",".join(physical_ids[uuid] for uuid in ask.uuids)
+        if ask.template:
+            expected["ASCEND_VNPU_SPECS"] = ask.template
+        assert cluster.read_env(name, f"c{index}") == expected, f"pod {name}, container c{index}"
+
+
+def assert_runs_right(cluster, name, *asks):
+    """Assign a new pod, and see it start with what was assigned."""
+    cluster.assign(name, *asks)
+    assert_right(cluster, name, *asks)
+
+
+def run_to_completion(cluster, name, ask):
+    pod = cluster.make_pod(name, ask)
+    pod["spec"]["restartPolicy"] = "Never"
+    pod["spec"]["containers"][0]["command"] = ["env"]
+    cluster.create_pod(pod)
+    until(lambda: cluster.phase(name) == "Succeeded", PATIENCE_SECONDS, every=0.1)
+
+
+def scheduled_earlier(pod, seconds=60):
+    """A plugin that guesses by bind time takes this pod first."""
+    pod["metadata"]["annotations"]["hami.io/bind-time"] = str(int(time.time()) - seconds)
+    return pod
+
+
+def wait_for_admission_to_begin(cluster, name):
+    until(lambda: name in cluster.list_device_ids(), every=0.05)
+
+
+def count_registrations(plugin):
+    return plugin.log().count("with the kubelet\n")
+
+
+def restart_kubelet_with_plugin_first(cluster, *flags):
+    """The new kubelet learns of its pods only once the plugin is back, so that no test depends on who is quicker."""
+    registrations = count_registrations(cluster.plugin)
+    with paused(cluster.processes["kube-apiserver"]):
+        cluster.restart_kubelet(*flags)
+        until(lambda: count_registrations(cluster.plugin) > registrations, PATIENCE_SECONDS)
+
+
+def has_restarted(cluster, name, container):
+    statuses = {status["name"]: status for status in cluster.pod(name)["status"]["containerStatuses"]}
+    return statuses[container]["restartCount"] > 0 and "running" in statuses[container]["state"]
+
+
+def crash_container(cluster, name, container):
+    """Kill a container for the first time, and wait until the kubelet has started it again."""
+    cluster.kill_container(name, container)
+    until(lambda: has_restarted(cluster, name, container), PATIENCE_SECONDS, every=0.2)

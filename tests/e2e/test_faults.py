@@ -1,87 +1,129 @@
-"""Faults where the real kubelet's or API server's behaviour matters."""
+"""Faults and maintenance where the real kubelet's or API server's behaviour matters."""
 
 import configparser
 import os
 import shlex
 import signal
 
-from testbed.cluster import PODS_PATH
+import pytest
+
+from testbed.cluster import DEVICE_PLUGINS, NODE, PATIENCE_SECONDS, paused
 from testbed.driver import PROJECT
-from testbed.process import run, until
-from testbed.scheduler import LOCK
-from tests.e2e.conftest import WORD, identify, serve
+from testbed.process import SCRIPT, run, until
+from tests.e2e.conftest import (
+    LARGE,
+    SMALL,
+    WORD,
+    assert_right,
+    assert_runs_right,
+    count_registrations,
+    has_restarted,
+    identify,
+    restart_kubelet_with_plugin_first,
+    scheduled_earlier,
+    wait_for_admission_to_begin,
+)
 from tests.helpers import stays
+
+CORDON = "ascend-device-plugin/cordon"
 
 
 def assert_serves(cluster, name):
     until(lambda: cluster.allocatable(WORD) == 32)
-    cluster.assign(name, cluster.driver.ask(7))
-    assert cluster.read_env(name) == {"ASCEND_VISIBLE_DEVICES": "7"}
+    assert_runs_right(cluster, name, cluster.ask(7))
 
 
-def test_sick_chip_leaves_allocatable_and_returns_while_its_pod_runs_on(cluster):
-    serve(cluster)
+def count_for_scheduler(cluster, physical_id):
+    return next(entry["count"] for entry in cluster.report() if entry["id"] == cluster.driver.uuid(physical_id))
+
+
+# --- Chips ---
+
+
+def test_unhealthy_chip_leaves_allocatable_and_returns_while_its_pod_runs_on(cluster):
+    cluster.start_plugin()
     assert_serves(cluster, "job")
     before = identify(cluster, "job")
     cluster.driver.set(7, health=2, codes="80E01801")
     until(lambda: cluster.allocatable(WORD) == 28)
-    cluster.driver.set(7, health=0)
+    cluster.driver.set(7, health=0, codes="")
     until(lambda: cluster.allocatable(WORD) == 32)
-    until(lambda: "ChipRecovered" in cluster.kubectl("describe", "node"), every=0.5)
+    until(lambda: cluster.events("ChipRecovered"), every=0.2)
     assert cluster.kubectl("describe", "node").count("0x80E01801") == 1
     assert identify(cluster, "job") == before
 
 
+def test_chip_that_the_kernel_gets_late_is_offered_while_a_running_pod_is_untouched(cluster):
+    cluster.driver.set(2, absent=1)
+    plugin = cluster.start_plugin()
+    assert cluster.allocatable(WORD) == 28
+    assert_runs_right(cluster, "job", cluster.ask(3, init=True), cluster.ask(5, template=SMALL))
+    before = identify(cluster, "job")
+    cluster.driver.set(2, absent=0)
+    until(lambda: cluster.allocatable(WORD) == 32 and len(cluster.report()) == 8, 90, every=0.2)
+    assert_runs_right(cluster, "late", cluster.ask(2), cluster.ask(6))
+    assert identify(cluster, "job") == before
+    assert plugin.popen.poll() is None
+
+
+def test_cordoned_chip_takes_no_new_pod_and_its_pod_runs_on_through_a_kubelet_restart(cluster):
+    cluster.start_plugin()
+    # A restarted kubelet kills a pod whose finished init container held a device that is now unhealthy.
+    assert_runs_right(cluster, "job", cluster.ask(2, template=SMALL, init=True), cluster.ask(2, template=SMALL))
+    before = identify(cluster, "job")
+    cluster.kubectl("annotate", "node", NODE, f"{CORDON}=2")
+    until(lambda: count_for_scheduler(cluster, 2) == 0, 60, every=0.2)
+    until(lambda: cluster.events("ChipCordoned"))
+    restart_kubelet_with_plugin_first(cluster)
+    assert_serves(cluster, "elsewhere")  # by now the kubelet has admitted the older pod again
+    assert identify(cluster, "job") == before
+    cluster.assign("refused", cluster.ask(2, template=LARGE))
+    assert "cordoned" in cluster.wait_for_pod("refused")["message"]
+    assert count_for_scheduler(cluster, 2) == 0
+
+
+# --- The kubelet ---
+
+
 def test_pod_whose_init_container_held_a_chip_survives_kubelet_restarts(cluster):
-    plugin = serve(cluster)
-    cluster.assign("job", cluster.driver.ask(1, init=True), cluster.driver.ask(2))
-    cluster.wait_for_pod("job")
+    if cluster.version < (1, 22):
+        pytest.skip("an older kubelet leaves a plugin no time to register")
+    plugin = cluster.start_plugin()
+    assert_runs_right(cluster, "job", cluster.ask(1, init=True), cluster.ask(2))
     before = identify(cluster, "job")
     for restart in range(3):
-        cluster.stop("kubelet")
-        cluster.start("kubelet")
-        until(lambda restart=restart: plugin.log().count("registered") >= restart + 2)
+        registrations = count_registrations(plugin)
+        cluster.restart_kubelet()
+        until(lambda earlier=registrations: count_registrations(plugin) > earlier, PATIENCE_SECONDS)
         assert_serves(cluster, f"after-{restart}")  # by now the kubelet has admitted the older pods again
         assert identify(cluster, "job") == before
 
 
+def test_kubelet_with_a_moved_root_directory(cluster):
+    root = "/var/lib/moved-kubelet"
+    cluster.restart_kubelet(f"--root-dir={root}")
+    until(lambda: os.path.exists(f"{root}/pod-resources/kubelet.sock"), PATIENCE_SECONDS)
+    assert not os.path.exists(f"{root}/device-plugins")
+    plugin = cluster.start_plugin(f"--pod_resources_socket={root}/pod-resources/kubelet.sock")
+    asks = {f"pod-{n}": cluster.ask(n, template=SMALL) for n in range(4)}
+    with paused(plugin):
+        for position, (name, ask) in enumerate(asks.items()):
+            cluster.create_pod(scheduled_earlier(cluster.make_pod(name, ask), seconds=10 * position))
+    for name, ask in asks.items():
+        assert_right(cluster, name, ask)
+    assert "pod-resources" not in "".join(line for line in plugin.log().splitlines() if "WARNING" in line)
+
+
 def test_deleted_socket_and_an_overlapping_plugins_exit(cluster):
-    old = serve(cluster)
-    os.unlink(f"/var/lib/kubelet/device-plugins/{WORD}.sock")
-    until(lambda: old.log().count("registered") == 2)
+    old = cluster.start_plugin()
+    (DEVICE_PLUGINS / f"{WORD}.sock").unlink()
+    until(lambda: count_registrations(old) == 2)
     assert_serves(cluster, "first")
-    new = serve(cluster, "--metrics_address=off")
-    assert stays(lambda: (old.log().count("registered"), new.log().count("registered")) == (2, 1), 2)
+    new = cluster.start_plugin("--metrics_address=off")
+    assert stays(lambda: count_registrations(old) == 2 and count_registrations(new) == 1, 2)
     assert old.stop() == 0
-    until(lambda: new.log().count("registered") == 2)
+    until(lambda: count_registrations(new) >= 2)
     assert_serves(cluster, "second")
-
-
-def test_allocate_rides_out_a_restart_of_the_api_server(cluster):
-    plugin = serve(cluster)
-    plugin.popen.send_signal(signal.SIGSTOP)  # so that the kubelet's call is waiting when the server goes
-    cluster.assign("job", cluster.driver.ask(3))
-    assert stays(lambda: cluster.pod("job")["status"]["phase"] == "Pending", 1)
-    cluster.stop("kube-apiserver")
-    plugin.popen.send_signal(signal.SIGCONT)
-    cluster.start("kube-apiserver")
-    cluster.wait_for_api()
-    assert cluster.read_env("job") == {"ASCEND_VISIBLE_DEVICES": "3"}
-    until(lambda: LOCK not in cluster.node_annotations())
-
-
-def test_sigkill_during_a_call_fails_that_pod_alone_and_its_lock_goes(cluster):
-    plugin = serve(cluster)
-    plugin.popen.send_signal(signal.SIGSTOP)
-    cluster.assign("victim", cluster.driver.ask(0, template="vir10_3c_32g"))
-    assert stays(lambda: cluster.pod("victim")["status"]["phase"] == "Pending", 1)
-    plugin.stop(signal.SIGKILL)
-    assert cluster.wait_for_pod("victim")["phase"] == "Failed"
-    serve(cluster)
-    cluster.api("POST", PODS_PATH, cluster.make_pod("heir", cluster.driver.ask(4)))
-    assert cluster.read_env("heir") == {"ASCEND_VISIBLE_DEVICES": "4"}
-    until(lambda: "DeadLockReleased" in cluster.kubectl("describe", "node"), 60, every=0.5)
-    assert LOCK not in cluster.node_annotations()
 
 
 def reboot(cluster, plugin):
@@ -91,10 +133,12 @@ def reboot(cluster, plugin):
 
 
 def test_pods_survive_a_reboot_only_if_the_plugin_is_up_before_the_kubelet(cluster):
+    if cluster.version < (1, 29):
+        pytest.skip("an older kubelet lets pods wait for a late plugin")
     unit = configparser.ConfigParser(interpolation=None)
     unit.read(PROJECT / "examples/ascend-device-plugin.service")
-    assert unit["Unit"]["Before"] == "kubelet.service"
-    plugin = serve(cluster)
+    assert "kubelet.service" in unit["Unit"]["Before"].split()
+    plugin = cluster.start_plugin()
     assert_serves(cluster, "job")
 
     reboot(cluster, plugin)
@@ -102,12 +146,63 @@ def test_pods_survive_a_reboot_only_if_the_plugin_is_up_before_the_kubelet(clust
     plugin = cluster.launch_plugin()
     run(*shlex.split(unit["Service"]["ExecStartPost"].lstrip("-")))
     cluster.start("kubelet")
-    until(lambda: identify(cluster, "job")[1][0][1:] == (1, True), 120, every=0.2)
-    assert until(lambda: cluster.read_env("job")) == {"ASCEND_VISIBLE_DEVICES": "7"}
+    until(lambda: has_restarted(cluster, "job", "c0"), PATIENCE_SECONDS, every=0.2)
+    assert_right(cluster, "job", cluster.ask(7))
 
     reboot(cluster, plugin)
     cluster.start("kubelet")
-    until(lambda: cluster.pod("job")["status"]["phase"] == "Failed", 120, every=0.2)
+    until(lambda: cluster.phase("job") == "Failed", PATIENCE_SECONDS, every=0.2)
     assert "no healthy devices" in cluster.pod("job")["status"]["message"]
     check = cluster.launch_plugin("--check")
     check.wait_for_log("warn pods: pod default/job was rejected .* after a reboot")
+
+
+# --- The API server ---
+
+
+def test_allocate_rides_out_a_restart_of_the_api_server(cluster):
+    plugin = cluster.start_plugin()
+    with paused(plugin):
+        cluster.assign("job", cluster.ask(3))
+        wait_for_admission_to_begin(cluster, "job")
+        cluster.stop("kube-apiserver")
+    cluster.start("kube-apiserver")
+    cluster.wait_for_api()
+    assert_right(cluster, "job", cluster.ask(3))
+    until(lambda: not cluster.lock())
+
+
+# --- The plugin's own process ---
+
+
+def test_sigkill_during_a_call_fails_that_pod_alone_and_its_lock_goes(cluster):
+    plugin = cluster.start_plugin()
+    with paused(plugin):
+        cluster.assign("victim", cluster.ask(0, template=LARGE))
+        wait_for_admission_to_begin(cluster, "victim")
+        plugin.stop(signal.SIGKILL)
+    assert cluster.wait_for_pod("victim")["phase"] == "Failed"
+    cluster.start_plugin()
+    cluster.assign("heir", cluster.ask(4), lock=False)
+    assert_right(cluster, "heir", cluster.ask(4))
+    until(lambda: cluster.events("DeadLockReleased"), 60, every=0.2)
+    assert not cluster.lock()
+
+
+def test_pods_are_served_while_nobody_reads_stderr(cluster, tmp_path):
+    os.mkfifo(tmp_path / "stderr")
+    with open(os.open(tmp_path / "stderr", os.O_RDWR | os.O_NONBLOCK), "r+b", buffering=0) as pipe:
+        cluster.launch_plugin(command=["sh", "-c", f'exec "$@" 2> {tmp_path}/stderr', "sh", *SCRIPT])
+        until(lambda: cluster.allocatable(WORD) == 32 and cluster.report(), PATIENCE_SECONDS, every=0.1)
+        while pipe.write(b"\n"):  # None once the pipe is full
+            pass
+        for number in range(3):
+            assert cluster.run_pod(f"job-{number}", cluster.ask(number)) == [{"ASCEND_VISIBLE_DEVICES": str(number)}]
+        kept = bytearray()
+
+        def has_read_the_last_pods_line():
+            kept.extend(pipe.read() or b"")
+            return b"default/job-2" in kept
+
+        until(has_read_the_last_pods_line)
+    assert b"default/job-0" in kept

@@ -1,0 +1,84 @@
+"""Leaked vNPUs are destroyed under a real kubelet, and those that a container could own are kept."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from testbed import etcd
+from testbed.cluster import PATIENCE_SECONDS
+from testbed.process import until
+from testbed.scheduler import IMAGE
+from tests.e2e.conftest import LARGE, SMALL, assert_runs_right, run_to_completion
+from tests.helpers import stays
+
+FINISHED_PODS = 2500
+POD_BYTES = 25_000
+
+
+def wait_for_two_leaks_to_go(cluster, physical_id):
+    """One after the other, so that every vNPU that was there before has been judged often enough."""
+    for _ in range(2):
+        leaked = cluster.driver.create_vnpu(physical_id, SMALL)
+        until(lambda leaked=leaked: leaked not in cluster.driver.vnpus(), PATIENCE_SECONDS, every=0.1)
+
+
+def read_peak_memory_mib(process):
+    status = Path(f"/proc/{process.popen.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
+
+
+def test_idle_pod_keeps_its_vnpu_and_one_without_an_image_does_not(cluster):
+    cluster.start_plugin("--check_idle_vnpu_interval=1")
+    cluster.assign("idle", cluster.ask(0, template=SMALL))
+    stuck = cluster.make_pod("stuck", cluster.ask(1, template=SMALL))
+    stuck["spec"]["containers"][0]["image"] = "localhost/missing:test"
+    cluster.create_pod(stuck)
+    cluster.wait_for_pod("idle")
+    owned = cluster.driver.create_vnpu(0, SMALL)
+    wait_for_two_leaks_to_go(cluster, 1)
+    until(lambda: "destroyed leaked vNPU" in cluster.kubectl("describe", "node"), every=0.5)
+    assert cluster.driver.vnpus() == {owned}
+    cluster.delete_pods()
+    until(lambda: not cluster.driver.vnpus())
+
+
+def test_vnpu_that_an_ephemeral_container_could_own_is_kept(cluster):
+    if cluster.version < (1, 23):
+        pytest.skip("ephemeral containers are off by default before 1.23")
+    cluster.start_plugin("--check_idle_vnpu_interval=1")
+    assert_runs_right(cluster, "job", cluster.ask())
+    env = ["--env=ASCEND_VISIBLE_DEVICES=2", f"--env=ASCEND_VNPU_SPECS={SMALL}"]
+    cluster.kubectl(
+        "debug", "job", f"--image={IMAGE}", "--container=debugger", *env, "--", "sh", "-c", "env; sleep 9999"
+    )
+    assert cluster.read_env("job", "debugger")["ASCEND_VNPU_SPECS"] == SMALL
+    owned = cluster.driver.create_vnpu(2, SMALL)
+    leaked = cluster.driver.create_vnpu(3, LARGE)
+    until(lambda: leaked not in cluster.driver.vnpus())
+    assert stays(lambda: cluster.driver.vnpus() == {owned}, 3)
+    cluster.delete_pods()
+    until(lambda: not cluster.driver.vnpus())
+
+
+def test_thousands_of_finished_pods_cost_little_memory_and_protect_no_vnpu(cluster):
+    plugin = cluster.start_plugin("--check_idle_vnpu_interval=1")
+    assert_runs_right(cluster, "running", cluster.ask(0, template=SMALL))
+    run_to_completion(cluster, "finished", cluster.ask(1, template=SMALL))
+    finished = cluster.pod("finished")
+    finished["metadata"]["annotations"]["padding"] = "x" * (POD_BYTES - len(json.dumps(finished)))
+    try:
+        etcd.store_copies(finished, [f"finished-{number}" for number in range(FINISHED_PODS)])
+        assert cluster.phase(f"finished-{FINISHED_PODS - 1}") == "Succeeded"
+        owned = cluster.driver.create_vnpu(0, SMALL)
+        wait_for_two_leaks_to_go(cluster, 1)
+        assert cluster.driver.vnpus() == {owned}
+        assert_runs_right(cluster, "new", cluster.ask(2))
+        cluster.assign("stray", cluster.ask(3), lock=False, assigned=False)  # before a refusal, all pods are read
+        assert "no NPU assigned" in cluster.wait_for_pod("stray")["message"]
+        assert cluster.scrape("ascend_device_plugin_vnpus_reclaimed_total") == [2]
+        assert read_peak_memory_mib(plugin) < 150
+    finally:
+        cluster.stop("kubelet")  # a new one is quicker than one that has to forget them all
+        etcd.remove_pods("default", "finished-")
