@@ -6,36 +6,153 @@ import argparse
 import random
 import signal
 import threading
+import time
 from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from testbed.apiserver import Fault
 from testbed.kubelet import AdmissionError
 from testbed.process import until
 from testbed.rig import Rig
-from testbed.scheduler import Ask
+from testbed.scheduler import Ask, Json
 
+KUBELET_VERSION = "1.29.4"  # it still lists finished and rejected pods, which makes it the harder case
 GROWTH_ALLOWED = {"rss_mib": 4, "threads": 8, "descriptors": 4}
+FAILING_CHIPS = (6, 7)  # only two, so that the kubelet always has enough healthy devices
+HEALTHY: dict[str, object] = {"health": 0, "fail_health": 0, "hang": ""}
+PROGRESS_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class SoakPod:
+    manifest: Json
+    asks: Sequence[Ask]
+    assigned: bool
+
+    @property
+    def name(self) -> str:
+        return str(self.manifest["metadata"]["name"])
 
 
 class Soak:
-    """Owns the seeded choices and the tally."""
+    """Owns the seeded choices and the tally. Each story leaves the node without pods."""
 
     def __init__(self, rig: Rig, seed: int) -> None:
-        self.rig, self.chance, self.tally = rig, random.Random(seed), Counter[str]()
-        self.physical_ids = {rig.driver.uuid(n): str(n) for n in rig.driver.chips}
+        self.rig = rig
+        self.chance = random.Random(seed)
+        self.tally = Counter[str]()
+        self.physical_ids = {rig.driver.uuid(n): n for n in rig.driver.chips}
+        self.started_at = time.monotonic()
+        self.stories: dict[Callable[[], None], float] = {
+            self.run_pods: 880,
+            self.disturb_api: 100,
+            self.disturb_chip: 10,
+            self.disturb_kubelet: 5,
+            self.restart_api: 2,
+            self.reject_pod: 2,
+            self.replace_pod: 0.5,
+            self.delay_list: 0.25,
+        }
 
-    def kill(self) -> None:
-        self.rig.plugin.stop(signal.SIGKILL)
+    # --- Pods ---
 
-    def was_killed(self) -> bool:
-        return any(fault.after and fault.times < 1 for fault in self.rig.api.faults)
+    def choose_ask(self, init: bool) -> Ask:
+        template = self.chance.choice(["", "vir05_1c_16g", "vir10_3c_32g"])
+        chips = range(8) if self.chance.random() < 0.1 else range(6)
+        return self.rig.ask(*self.chance.sample(chips, 1 if template else 2), template=template, init=init)
+
+    def choose_asks(self) -> list[Ask]:
+        return [self.choose_ask(init) for init in self.chance.choice([[False], [False, False], [True, False]])]
+
+    def choose_name(self) -> str:
+        """Half of the pods take the name of an earlier one, as a StatefulSet's do."""
+        if self.chance.random() < 0.5:
+            return f"job-{self.tally['pods']}"
+        return self.chance.choice([f"set-{n}" for n in range(5) if not self.rig.pod(f"set-{n}")])
+
+    def create(self, name: str, asks: Sequence[Ask], *, lock: bool = False, assigned: bool = True) -> SoakPod:
+        self.tally["pods"] += 1
+        return SoakPod(self.rig.assign(name, *asks, lock=lock, assigned=assigned), asks, assigned)
+
+    def create_rival(self, name: str, pod: SoakPod) -> SoakPod:
+        """A pod that asks the kubelet for just what `pod` does, but is assigned other chips."""
+        asks = []
+        for ask in pod.asks:
+            chips = [(self.physical_ids[uuid] + 1) % 6 for uuid in ask.uuids[:1]]
+            chips += [(chips[0] + 1) % 6 for _ in ask.uuids[1:]]
+            asks.append(self.rig.ask(*chips, template=ask.template, init=ask.init))
+        return self.create(name, asks)
+
+    def admit(self, pod: SoakPod) -> None:
+        try:
+            replies = self.rig.admit(pod.manifest)
+        except AdmissionError as error:
+            self.count(self.judge_refusal(pod, str(error)), pod, error)
+        else:
+            for ask, reply in zip(pod.asks, replies.values()):
+                right = pod.assigned and dict(reply.envs) == self.expect_env(ask)
+                self.count("allocations" if right else "wrong slices", pod, dict(reply.envs))
+
+    def expect_env(self, ask: Ask) -> dict[str, str]:
+        env = {"ASCEND_VISIBLE_DEVICES": ",".join(str(self.physical_ids[uuid]) for uuid in ask.uuids)}
+        if ask.template:
+            env["ASCEND_VNPU_SPECS"] = ask.template
+        return env
+
+    def judge_refusal(self, pod: SoakPod, message: str) -> str:
+        chips = {self.physical_ids[uuid] for ask in pod.asks for uuid in ask.uuids}
+        if any(fault.after for fault in self.rig.api.faults):  # only kill_plugin's has that
+            return "failed by SIGKILL"
+        if not pod.assigned:
+            return "unassigned pods refused"
+        if "unhealthy" in message and chips.intersection(FAILING_CHIPS):
+            return "refused on an unhealthy chip"
+        return "wrong refusals"
+
+    def count(self, outcome: str, pod: SoakPod, detail: object) -> None:
+        self.tally[outcome] += 1
+        if outcome.startswith("wrong"):
+            print(f"{outcome}: pod {pod.name} asked for {pod.asks} and got {detail}", flush=True)
+
+    def delete(self, *pods: SoakPod) -> None:
+        until(lambda: not self.rig.lock(), 45, every=0.002)
+        for pod in pods:
+            self.rig.delete_pod(pod.name)
+
+    # --- Stories ---
+
+    def run_pods(self) -> None:
+        """One pod under the lock, or a few at once without it, among them some that skipped the scheduler."""
+        if self.chance.random() < 0.75:
+            pods = [self.create(self.choose_name(), self.choose_asks(), lock=True)]
+        else:
+            assigned = [self.chance.random() < 0.8 for _ in range(3)]
+            pods = [self.create(self.choose_name(), self.choose_asks(), assigned=each) for each in assigned]
+        self.chance.shuffle(pods)
+        for pod in pods:
+            self.admit(pod)
+        self.delete(*pods)
+
+    def kill_plugin(self) -> None:
+        request = self.chance.choice(["GET .*/pods", "PATCH .*/pods/"])
+        self.rig.api.faults = [Fault(request, after=lambda: self.rig.plugin.stop(signal.SIGKILL))]
+        pod = self.create(self.choose_name(), [self.rig.ask(0), self.rig.ask(1)], lock=True)
+        self.admit(pod)
+        self.rig.plugin.wait()
+        self.rig.api.faults = []
+        self.rig.start_with_metrics()
+        self.delete(pod)
 
     def disturb_api(self) -> None:
-        match = self.chance.choice(["GET .*/pods", "PATCH .*/pods/", "GET .*/nodes/", "PATCH .*/nodes/"])
-        faults = [Fault(match, 2, status) for status in (401, 429, 500, 503)]
-        faults += [Fault("PATCH .*/pods/", status=409), Fault(match, lose_reply=True), Fault(match, delay=0.05)]
+        request = self.chance.choice(["GET .*/pods", "PATCH .*/pods/", "GET .*/nodes/", "PATCH .*/nodes/"])
+        faults = [Fault(request, 2, status) for status in (401, 429, 500, 503)]
+        faults += [Fault("PATCH .*/pods/", status=409), Fault(request, lose_reply=True), Fault(request, delay=0.05)]
         self.rig.api.faults = [self.chance.choice(faults)]
-        self.rig.api.stale_cache = dict(self.rig.api.objects) if self.chance.random() < 0.2 else None
+        self.rig.api.stale_cache = None
+        if self.chance.random() < 0.2:
+            self.rig.api.freeze_cache()
+        self.run_pods()
 
     def restart_api(self) -> None:
         self.rig.api.stop()
@@ -45,57 +162,70 @@ class Soak:
         restart.join()
 
     def disturb_kubelet(self) -> None:
-        kubelet, registrations = self.rig.kubelet, len(self.rig.kubelet.registrations)
+        registrations = len(self.rig.kubelet.registrations)
         self.chance.choice(self.rig.list_kubelet_mishaps())()
-        until(lambda: len(kubelet.registrations) > registrations and kubelet.devices)
+        self.rig.wait_for_registration(registrations + 1)
+        self.rig.scrape("ascend_device_plugin_build_info")
 
     def disturb_chip(self) -> None:
-        """Only chips 6 and 7, so that the kubelet always has enough healthy devices."""
-        well = {"health": 0, "fail_health": 0, "hang": ""}
-        faults = [("health", 2), ("health", 0xFFFFFFFF), ("fail_health", -8010), ("hang", "all"), *well.items()]
-        self.rig.driver.set(self.chance.choice([6, 7]), **well | dict([self.chance.choice(faults)]))
+        faults: list[dict[str, object]] = [{"health": 2}, {"health": 0xFFFFFFFF}, {"fail_health": -8010}]
+        faults += [{"hang": "all"}, {}, {}, {}]
+        self.rig.driver.set(self.chance.choice(FAILING_CHIPS), **{**HEALTHY, **self.chance.choice(faults)})
 
-    def choose_ask(self, init: bool) -> Ask:
-        template = self.chance.choice(["", "vir05_1c_16g", "vir10_3c_32g"])
-        return self.rig.ask(*self.chance.sample(range(8), 1 if template else 2), template=template, init=init)
+    def reject_pod(self) -> None:
+        """The kubelet rejects an assigned pod, and admits its like before the API server hears of that."""
+        rejected = self.create(self.choose_name(), self.choose_asks())
+        sound = self.create_rival(self.choose_name(), rejected)
+        self.rig.kubelet.end_pod(rejected.manifest)
+        status = {"phase": self.chance.choice(["Failed", "Pending"])}
+        report = threading.Timer(0.1, self.rig.set_status, [rejected.manifest], status)
+        report.start()
+        self.admit(sound)
+        report.join()
+        self.delete(rejected, sound)
 
-    def run_pods(self) -> None:
-        """One pod under the lock, or a few at once without it, among them some that skipped the scheduler."""
-        rig, pods, count = self.rig, [], self.chance.choice([1, 1, 1, 3])
-        for _ in range(count):
-            self.tally["pods"] += 1
-            asks = [self.choose_ask(init) for init in self.chance.choice([[False], [False, False], [True, False]])]
-            assigned = count == 1 or self.chance.random() < 0.8
-            pods.append(
-                (rig.assign(f"p{self.tally['pods']}", *asks, lock=count == 1, assigned=assigned), asks, assigned)
-            )
-        self.chance.shuffle(pods)
-        for pod, asks, assigned in pods:
-            try:
-                replies = rig.admit(pod)
-            except AdmissionError:
-                killed = self.was_killed()
-                self.tally["failed by SIGKILL" if killed else "wrong refusals" if assigned else "strays refused"] += 1
-                replies = {}
-            for ask, reply in zip(asks, replies.values()):
-                env = {"ASCEND_VISIBLE_DEVICES": ",".join(self.physical_ids[uuid] for uuid in ask.uuids)}
-                env |= {"ASCEND_VNPU_SPECS": ask.template} if ask.template else {}
-                self.tally["allocations" if assigned and dict(reply.envs) == env else "wrong grants"] += 1
-            if self.was_killed():
-                rig.api.faults = []
-                rig.start_with_metrics()
-        until(lambda: not rig.lock(), 45, every=0.002)
-        for pod, _, _ in pods:
-            rig.delete_pod(pod["metadata"]["name"])
+    def replace_pod(self) -> None:
+        """A finished pod is replaced under its name while the kubelet, which still lists it, admits another."""
+        finished = self.create(self.choose_name(), [self.rig.ask(0)])
+        self.admit(finished)
+        self.rig.finish_pod(finished.name)
+        other = self.create(self.choose_name(), self.choose_asks())
+        self.rig.api.delete_pod(finished.name)
+        namesake = self.create_rival(finished.name, other)
+        self.admit(other)
+        self.rig.kubelet.remove_pod(finished.manifest)
+        self.admit(namesake)
+        self.delete(other, namesake)
+
+    def delay_list(self) -> None:
+        first = self.create(self.choose_name(), [self.choose_ask(init=False)])
+        second = self.create_rival(self.choose_name(), first)
+        self.rig.kubelet.list_delay_seconds = 1.5
+        self.admit(second)
+        self.rig.kubelet.list_delay_seconds = 0
+        self.admit(first)
+        self.delete(first, second)
+
+    # --- The run ---
+
+    def tell(self, story: Callable[[], None]) -> None:
+        self.tally[story.__name__] += 1
+        story()
+        self.rig.api.expire_events()
+        self.rig.api.requests.clear()
 
     def run_until(self, allocations: float) -> None:
-        disturbances = [self.disturb_api, self.disturb_chip, self.disturb_kubelet, self.restart_api, None]
+        printed_at = time.monotonic()
         while self.tally["allocations"] < allocations:
-            if disturb := self.chance.choices(disturbances, [10, 2, 1, 1, 86])[0]:
-                self.tally["faults"] += 1
-                disturb()
-                self.rig.scrape("ascend_device_plugin_build_info")
-            self.run_pods()
+            self.tell(self.chance.choices(list(self.stories), list(self.stories.values()))[0])
+            if time.monotonic() - printed_at > PROGRESS_SECONDS:
+                printed_at = time.monotonic()
+                self.print_progress()
+
+    def print_progress(self) -> None:
+        minutes = (time.monotonic() - self.started_at) / 60
+        footprint = ", ".join(f"{name} {self.rig.plugin.footprint()[name]:.0f}" for name in GROWTH_ALLOWED)
+        print(f"{minutes:.1f} min: {self.tally['allocations']} allocations; {footprint}", flush=True)
 
 
 def soak(rig: Rig, allocations: int, seed: int, kills: int) -> list[str]:
@@ -103,16 +233,24 @@ def soak(rig: Rig, allocations: int, seed: int, kills: int) -> list[str]:
     run = Soak(rig, seed)
     rig.start_with_metrics()
     for _ in range(kills):
-        rig.api.faults = [Fault(run.chance.choice(["GET .*/pods", "PATCH .*/pods/"]), after=run.kill)]
-        run.run_pods()
+        run.tell(run.kill_plugin)
+    for story in run.stories:  # so that a short run has the rare ones too
+        run.tell(story)
     run.run_until(allocations / 4)
     early = rig.plugin.footprint()
     run.run_until(allocations)
     late = rig.plugin.footprint()
-    print(dict(run.tally), *(f"{name}: {early[name]:.0f} -> {late[name]:.0f}" for name in GROWTH_ALLOWED), sep="\n")
+    run.print_progress()
+    print(dict(run.tally))
+
     problems = [f"{count} {what}" for what, count in run.tally.items() if what.startswith("wrong")]
-    problems += [f"{name} grew" for name, allowed in GROWTH_ALLOWED.items() if late[name] > early[name] + allowed]
-    return problems + ["the daemon did not exit 0"] * (rig.plugin.stop() != 0)
+    for name, allowed in GROWTH_ALLOWED.items():
+        print(f"{name}: {early[name]:.0f} -> {late[name]:.0f}")
+        if late[name] > early[name] + allowed:
+            problems.append(f"{name} grew")
+    if rig.plugin.stop() != 0:
+        problems.append("the daemon did not exit 0")
+    return problems
 
 
 def main() -> None:
@@ -120,11 +258,18 @@ def main() -> None:
     parser.add_argument("--allocations", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--kills", type=int, default=5)
-    with Rig() as rig:
-        problems = soak(rig, **vars(parser.parse_args()))
-        if problems:
-            raise SystemExit("\n".join([rig.plugin.log()[-4000:], *problems]))
-    print("no wrong grant, and no lock left behind")
+    parser.add_argument("--kubelet_version", default=KUBELET_VERSION)
+    options = parser.parse_args()
+    with Rig(kubelet_version=options.kubelet_version) as rig:
+        problems = ["the run did not finish"]
+        try:
+            problems = soak(rig, options.allocations, options.seed, options.kills)
+        finally:
+            if problems:
+                print(rig.plugin.log()[-4000:])
+    if problems:
+        raise SystemExit("\n".join(problems))
+    print("no wrong slice, and no lock left behind")
 
 
 if __name__ == "__main__":

@@ -1,139 +1,374 @@
-"""Allocate: the vectors, and telling pods apart."""
+"""Allocate: telling which container is asking, under old and new kubelets, and what is refused."""
 
-import json
 import random
-import re
+import threading
 
+import grpc
 import pytest
 
 import deviceplugin_pb2 as pb
 from testbed.apiserver import Fault
-from testbed.driver import make_chip
 from testbed.kubelet import AdmissionError
 from testbed.process import until
-from testbed.scheduler import LOCK
-from tests.helpers import DATA, stays
+from testbed.scheduler import LOCK, format_lock
+from tests.allocation import FOR_EVER, LARGE, SMALL, envs_of, expect_refusal, sliced, wait_for_outcome, whole
+from tests.helpers import UNHEALTHY, stays
 
-VECTORS = json.loads((DATA / "allocate-cases.json").read_text())
-
-
-def prepare(make_rig, case):
-    entry = VECTORS["chips"][case["chips"]]
-    chips = [
-        make_chip(entry["chipName"], d["phyId"], d["cardId"], d["deviceId"], uuid=d["uuid"]) for d in entry["devices"]
-    ]
-    rig = make_rig(chips, pod_resources=False)
-    rig.config_file.write_text(json.dumps({"vnpus": [entry]}))
-    if case["softSlicing"]:
-        rig.enable_soft_slicing()
-    rig.api.annotate_node(case["node"]["annotations"])
-    return rig, entry["commonWord"], [rig.api.create_pod(pod) for pod in case["pods"]]
+HANDSHAKE = "hami.io/node-handshake-Ascend910B3"
 
 
-@pytest.mark.parametrize("case", VECTORS["cases"], ids=lambda case: case["name"])
-def test_vector(make_rig, case):
-    rig, word, pods = prepare(make_rig, case)
-    rig.start_with_metrics()
-    for call in case["calls"]:
-        if call.get("restartBefore"):
-            rig.plugin.stop()
-            rig.start_with_metrics()
-        ids = rig.kubelet.healthy()[-call["deviceIdCount"] :]
-        if "error" in call:
-            with pytest.raises(AdmissionError, match=r"^(this pod|pod \w+/\w+).*; \w+"):
-                rig.kubelet.allocate(ids)
-            until(lambda call=call: rig.scrape("ascend_device_plugin_allocations_total", outcome=call["error"]) == [1])
-        else:
-            assert dict(rig.kubelet.allocate(ids).envs) == call["env"]
-        assert stays(rig.lock, 0.2) if call["lockAfter"] else until(lambda: not rig.lock())
-    assert rig.api.node_annotations().get(LOCK) == case["final"]["lock"]
-    served = {call.get("pod") for call in case["calls"]}
-    for before in pods:
-        namespace, name = before["metadata"]["namespace"], before["metadata"]["name"]
-        old, new = before["metadata"].get("annotations", {}), rig.api.pod_annotations(name, namespace)
-        phase = case["final"]["bindPhase"][f"{namespace}/{name}"]
-        assert new.get("hami.io/bind-phase") == phase
-        assert all(new.get(key) == old.get(key) for key in (f"hami.io/{word}-devices-allocated", f"huawei.com/{word}"))
-        if f"{namespace}/{name}" in served:
-            assert word not in new[f"hami.io/{word}-devices-to-allocate"]
-        elif phase != "failed":
-            assert rig.api.objects[rig.api.pod_path(name, namespace)] is before
+def is_untouched(rig, pod):
+    return rig.pod(pod["metadata"]["name"])["metadata"]["annotations"] == pod["metadata"]["annotations"]
 
 
-def test_pods_that_arrive_together_get_their_own_slices(rig):
+# --- Which container is asking ---
+
+
+@pytest.mark.parametrize("version", ["1.18.8", "1.29.4", "1.34.3"])
+def test_pods_that_arrive_together_get_their_own_slices(make_rig, version):
+    rig = make_rig(kubelet_version=version)
     rig.start_plugin()
-    asks = [rig.ask(n // 2, template=["vir05_1c_16g", "vir10_3c_32g"][n % 2]) for n in range(16)]
-    pods = [(rig.assign(f"pod-{n}", ask, lock=False), n) for n, ask in enumerate(asks)]
-    pods += [(rig.assign(f"stray-{n}", rig.ask(0), lock=False, assigned=False), None) for n in range(4)]
+    expected = {}
+    pods = [rig.assign(f"stray-{n}", rig.ask(0), lock=False, assigned=False) for n in range(4)]
+    for n in range(16):
+        template = [SMALL, LARGE][n % 2]
+        pods.append(rig.assign(f"pod-{n}", rig.ask(n // 2, template=template), lock=False))
+        expected[f"pod-{n}"] = sliced(n // 2, template)
     random.Random(1).shuffle(pods)
-    for pod, n in pods:
+    for pod in pods:
         name = pod["metadata"]["name"]
-        if n is None:
-            with pytest.raises(AdmissionError, match=f"pod default/{name} .* skipped the scheduler"):
+        if name in expected:
+            assert envs_of(rig.admit(pod)) == [expected[name]]
+        else:
+            with pytest.raises(AdmissionError, match=f"pod default/{name} .*no NPU assigned"):
                 rig.admit(pod)
-            continue
-        env = {"ASCEND_VISIBLE_DEVICES": str(n // 2), "ASCEND_VNPU_SPECS": asks[n].template}
-        assert dict(rig.admit(pod)["c0"].envs) == env
-        assert rig.kubelet.held["default", name]["c0"][0].startswith(rig.driver.uuid(n // 2))
+            assert is_untouched(rig, pod)
 
 
-def test_one_container_costs_four_requests_on_kept_connections(rig):
+def test_pods_recreated_under_their_names_twice_get_their_own_chips(rig):
     rig.start_plugin()
-    rig.api.requests.clear()
-    rig.run_pod("job", rig.ask(1))
-    assert [re.sub(r"\?.*(resourceVersion=0)", r" \1", request) for request in rig.api.requests] == [
-        "GET /api/v1/pods resourceVersion=0",
-        "PATCH /api/v1/namespaces/default/pods/job",
-        "GET /api/v1/nodes/npu-node-a",
-        "PATCH /api/v1/nodes/npu-node-a",
-    ]
-    assert len(rig.api.connections) <= 2
+
+    def create(generation):
+        chips = [(n + generation) % 8 for n in range(4)]
+        asks = [[rig.ask(chip, template=SMALL, init=True), rig.ask(7 - chip, template=LARGE)] for chip in chips]
+        return {chip: rig.assign(f"pod-{n}", *asks[n], lock=False) for n, chip in enumerate(chips)}
+
+    pods = create(0)
+    for generation in (1, 2):
+        for pod in pods.values():
+            rig.api.delete_pod(pod["metadata"]["name"])
+        successors = create(generation)
+        for pod in pods.values():  # the kubelet has yet to learn of the deletions, and these replies reach nobody
+            rig.admit(pod)
+        for pod in pods.values():
+            rig.kubelet.remove_pod(pod)
+        pods = successors
+    for chip, pod in pods.items():
+        assert envs_of(rig.admit(pod)) == [sliced(chip, SMALL), sliced(7 - chip, LARGE)]
 
 
-def test_advice_for_one_pod_is_not_used_for_another(rig):
+@pytest.mark.parametrize("assigned", [True, False], ids=["assigned", "skipped-the-scheduler"])
+def test_namesake_of_a_listed_pod_takes_no_call_from_the_pod_being_admitted(rig, assigned):
     rig.start_plugin()
-    rig.assign("abandoned", rig.ask(1), lock=False)
-    rig.kubelet.held = {("default", "abandoned"): {}}
-    assert rig.kubelet.choose(1, [])[0].startswith(rig.driver.uuid(1))
-    rig.assign("next", rig.ask(2), lock=False)
-    rig.kubelet.held = {("default", "next"): {}}
-    assert dict(rig.kubelet.allocate(rig.kubelet.healthy()[-1:]).envs) == {"ASCEND_VISIBLE_DEVICES": "2"}
+    old = rig.assign("job", rig.ask(0, init=True), rig.ask(), lock=False)
+    rig.admit(old)
+    until(lambda: not is_untouched(rig, old))
+    other = rig.assign("other", rig.ask(1), lock=False, assigned=assigned)
+    rig.api.delete_pod("job")
+    namesake = rig.assign("job", rig.ask(2, init=True), rig.ask(), lock=False)
+    rig.api.faults.append(Fault(times=FOR_EVER, delay=0.3))
+    if assigned:
+        assert envs_of(rig.admit(other)) == [whole(1)]
+    else:
+        with pytest.raises(AdmissionError, match="pod default/other .*no NPU assigned"):
+            rig.admit(other)
+    assert is_untouched(rig, namesake)
+    rig.kubelet.remove_pod(old)
+    assert envs_of(rig.admit(namesake)) == [whole(2)]
 
 
-def test_older_pod_that_looks_unserved_takes_no_call_from_one_that_the_cache_lacks(rig):
+def test_namesake_of_a_listed_pod_that_holds_devices_is_no_candidate(rig):
+    old = rig.api.create_pod(
+        {"metadata": {"name": "job", "namespace": "default"}, "spec": {"containers": [{"name": "c0"}]}}
+    )
+    rig.kubelet.record(old, "c0", [f"{rig.driver.uuid(0)}-0"], resource="huawei.com/Ascend910B3")
+    rig.api.delete_pod("job")
     rig.start_plugin()
-    rig.assign("old", rig.ask(1), lock=False)
-    rig.api.update(rig.api.pod_path("old"), {"status": {"containerStatuses": []}})
-    rig.kubelet.held["default", "old"] = {}
-    rig.api.stale_cache = dict(rig.api.objects)
-    assert rig.run_pod("new", rig.ask(2)) == [{"ASCEND_VISIBLE_DEVICES": "2"}]
+    rig.assign("job", rig.ask(1), lock=False)
+    assert rig.run_pod("other", rig.ask(2)) == [whole(2)]
 
 
-def test_stale_cache_and_concurrent_edits_cause_no_wrong_slice(rig):
+def test_finished_pod_replaced_under_its_name_passes_its_chip_to_no_other(make_rig):
+    rig = make_rig(kubelet_version="1.29.4")
     rig.start_plugin()
-    rig.api.stale_cache = dict(rig.api.objects)
-    assert rig.run_pod("unseen", rig.ask(1)) == [{"ASCEND_VISIBLE_DEVICES": "1"}]
+    rig.run_pod("job", rig.ask(0))
+    rig.finish_pod("job")
+    finished = rig.pod("job")
+    other = rig.assign("other", rig.ask(1), lock=False)
+    rig.api.delete_pod("job")
+    namesake = rig.assign("job", rig.ask(2), lock=False)
+    assert envs_of(rig.admit(other)) == [whole(1)]
+    rig.kubelet.remove_pod(finished)
+    assert envs_of(rig.admit(namesake)) == [whole(2)]
 
-    rig.assign("namesake", rig.ask(2))
-    rig.api.stale_cache = dict(rig.api.objects)
-    rig.delete_pod("namesake")
-    envs = rig.run_pod("namesake", rig.ask(3), rig.ask(4))
-    assert envs == [{"ASCEND_VISIBLE_DEVICES": "3"}, {"ASCEND_VISIBLE_DEVICES": "4"}]
 
-    def edit():
-        rig.api.update(rig.api.pod_path("edited"), {"metadata": {"labels": {"a": "b"}}})
+@pytest.mark.parametrize("phase", ["Failed", "Pending"])
+def test_pod_waits_until_the_api_shows_that_its_rival_was_rejected(make_rig, phase):
+    rig = make_rig(kubelet_version="1.29.4")
+    rig.start_plugin()
+    rejected = rig.assign("rejected", rig.ask(0, template=LARGE), lock=False)
+    rig.kubelet.end_pod(rejected)
+    threading.Timer(3, rig.set_status, [rejected], {"phase": phase}).start()
+    assert rig.run_pod("sound", rig.ask(1, template=SMALL)) == [sliced(1, SMALL)]
+    assert is_untouched(rig, rejected)
 
-    rig.api.faults.append(Fault("PATCH .*/pods/", times=3, before=edit))
-    assert rig.run_pod("edited", rig.ask(5)) == [{"ASCEND_VISIBLE_DEVICES": "5"}]
+
+def test_rivals_that_cannot_be_told_apart_are_named_in_a_refusal(make_rig):
+    rig = make_rig(kubelet_version="1.29.4")
+    rig.set_constants(ALLOCATE_SECONDS=4)
+    rig.start_with_metrics()
+    rejected = rig.assign("rejected", rig.ask(0), lock=False)
+    rig.kubelet.end_pod(rejected)
+    with pytest.raises(AdmissionError, match="default/rejected.*default/sound"):
+        rig.run_pod("sound", rig.ask(1))
+    wait_for_outcome(rig, "ambiguous_pod")
+    assert is_untouched(rig, rejected)
+
+
+@pytest.mark.parametrize("pod_resources", [True, False], ids=["listed", "no-pod-resources"])
+def test_pod_that_we_refused_is_left_out_before_the_api_shows_it(make_rig, pod_resources):
+    rig = make_rig(kubelet_version="1.29.4", pod_resources=pod_resources)
+    rig.start_plugin()
+    rig.api.forbidden.add("patch pods")
+    with pytest.raises(AdmissionError, match="pod default/a-refused"):
+        rig.kubelet.admit(rig.assign("a-refused", rig.ask(0, quota_mib=1000), lock=False))
+    assert envs_of(rig.admit(rig.assign("sound", rig.ask(1), lock=False))) == [whole(1)]
+
+
+def test_slow_list_is_waited_for(rig):
+    rig.start_plugin()
+    rig.kubelet.list_delay_seconds = 1.5
+    first = rig.assign("first", rig.ask(1, template=SMALL), lock=False)
+    second = rig.assign("second", rig.ask(2, template=LARGE), lock=False)
+    assert envs_of(rig.admit(second)) == [sliced(2, LARGE)]
+    assert envs_of(rig.admit(first)) == [sliced(1, SMALL)]
+
+
+def test_failing_list_is_tried_again_and_never_replaced_by_a_guess(rig):
+    rig.set_constants(ALLOCATE_SECONDS=4)
+    rig.start_with_metrics()
+    pods = [rig.assign(f"pod-{n}", rig.ask(n), lock=False) for n in range(3)]
+    rig.kubelet.list_error = grpc.StatusCode.RESOURCE_EXHAUSTED
+    with pytest.raises(AdmissionError, match="pod-resources"):
+        rig.admit(pods[2])
+    wait_for_outcome(rig, "kubelet_error")
+
+    rig.kubelet.add_pod(pods[1])
+    rig.kubelet.list_calls.clear()
+
+    def recover():
+        until(lambda: len(rig.kubelet.list_calls) >= 2)
+        rig.kubelet.list_error = None
+
+    threading.Thread(target=recover).start()
+    assert dict(rig.kubelet.allocate(rig.kubelet.healthy()[:1]).envs) == whole(1)
+
+
+def test_unreadable_checkpoint_is_a_clear_refusal(rig):
+    rig.start_with_metrics()
+    rig.kubelet.checkpoint.path.write_text('{"Data": {"PodDeviceEntries": [{"PodU')
+    with pytest.raises(AdmissionError, match="kubelet_internal_checkpoint"):
+        rig.run_pod("job", rig.ask(1))
+    wait_for_outcome(rig, "kubelet_error")
+
+
+def test_other_resources_in_the_checkpoint_do_not_count_as_served(rig):
+    rig.start_plugin()
+    pod = rig.assign("job", rig.ask(1), rig.ask(2))
+    rig.kubelet.record(pod, "c0", ["GPU-0"], resource="nvidia.com/gpu")
+    assert dict(rig.kubelet.allocate(rig.kubelet.healthy()[:1]).envs) == whole(1)
+
+
+def test_restarted_kubelet_that_asks_for_a_finished_pod_gets_an_empty_reply(make_rig):
+    rig = make_rig(kubelet_version="1.23.6")
+    rig.start_plugin()
+    rig.run_pod("finished", rig.ask(0, template=SMALL))
+    rig.finish_pod("finished")
+    rig.run_pod("running", rig.ask(1))
+    finished = rig.pod("finished")
+    rig.restart_kubelet()
+    assert rig.kubelet.admit(finished) == {"c0": pb.ContainerAllocateResponse()}
+    assert rig.plugin.stop() == 0
+    assert rig.pod("finished") == finished
+
+
+@pytest.mark.parametrize("version", ["1.18.8", "1.34.3"])
+def test_running_pod_keeps_its_slice_when_the_kubelet_loses_its_checkpoint(make_rig, version):
+    rig = make_rig(kubelet_version=version)
+    rig.start_plugin()
+    rig.run_pod("job", rig.ask(5, template=LARGE))
+    rig.kubelet.checkpoint.lose()
+    rig.restart_kubelet()
+    assert rig.run_pod("new", rig.ask(1)) == [whole(1)]
+    rig.driver.set(5, health=2)  # only a new pod is kept off an unhealthy chip
+    until(lambda: rig.offer(5) == UNHEALTHY)
+    assert envs_of(rig.kubelet.admit(rig.pod("job"))) == [sliced(5, LARGE)]
+
+
+def test_stale_cache_causes_no_wrong_slice(rig):
+    rig.start_plugin()
+    rig.api.freeze_cache()
+    assert rig.run_pod("unseen", rig.ask(1)) == [whole(1)]
+
+    started = rig.assign("started", rig.ask(2), lock=False)
+    rig.set_status(started, phase="Pending")
+    rig.kubelet.add_pod(started)
+    rig.api.freeze_cache()
+    assert rig.run_pod("also-unseen", rig.ask(3)) == [whole(3)]
+
+
+def test_without_pod_resources_the_order_of_binding_decides_with_a_warning(make_rig):
+    rig = make_rig(pod_resources=False)
+    daemon = rig.start_plugin()
+    late = rig.assign("a-late", rig.ask(1), lock=False)
+    early = rig.assign("b-early", rig.ask(2), rig.ask(3), lock=False)
+    rig.update_pod("b-early", {"metadata": {"annotations": {"hami.io/bind-time": "999999999"}}})
+    assert envs_of(rig.admit(early)) == [whole(2), whole(3)]
+    assert envs_of(rig.admit(late)) == [whole(1)]
+    daemon.wait_for_log("WARNING .*pod-resources/kubelet.sock")
+
+
+def test_moved_pod_resources_socket_is_used(rig):
+    rig.kubelet.stop()
+    rig.kubelet.pod_resources_socket = rig.directory / "data/pod-resources/kubelet.sock"
+    rig.kubelet.start()
+    rig.start_plugin(f"--pod_resources_socket={rig.kubelet.pod_resources_socket}")
+    rig.assign("first", rig.ask(1), lock=False)
+    assert rig.run_pod("second", rig.ask(2)) == [whole(2)]
+
+
+def test_limit_is_read_as_the_kubelet_reads_it(rig):
+    rig.start_plugin()
+    for number, quantity in enumerate(["+2", "2.", "2e0", "2000m"]):
+        pod = rig.make_pod(f"job-{number}", rig.ask(number, 7))
+        pod["spec"]["containers"][0]["resources"]["limits"]["huawei.com/Ascend910B3"] = quantity
+        assert envs_of(rig.admit(rig.bind(pod, lock=False))) == [whole(number, 7)]
+
+
+# --- Preferred devices ---
+
+
+@pytest.mark.parametrize(("version", "may_list"), [("v1.29.4+k3s1", False), ("", False), ("v1.31.4", True)])
+def test_preference_calls_list_only_where_that_cannot_crash_the_kubelet(rig, version, may_list):
+    rig.api.update(rig.api.node_path, {"status": {"nodeInfo": {"kubeletVersion": version}}})
+    rig.start_plugin()
+    rig.assign("queued", rig.ask(1), lock=False)
+    pod = rig.assign("job", rig.ask(2), lock=False)
+    assert envs_of(rig.admit(pod)) == [whole(2)]
+    assert ("GetPreferredAllocation" in rig.kubelet.list_calls) == may_list
+    if may_list:
+        assert rig.kubelet.device_ids(pod)["c0"][0].startswith(rig.driver.uuid(2))
+
+
+def test_preference_for_one_pod_is_not_used_for_another(rig):
+    rig.start_plugin()
+    abandoned = rig.assign("abandoned", rig.ask(1), lock=False)
+    rig.kubelet.add_pod(abandoned)
+    ids = rig.kubelet.choose(1)
+    assert ids[0].startswith(rig.driver.uuid(1))
+    rig.kubelet.remove_pod(abandoned)
+    rig.kubelet.add_pod(rig.assign("next", rig.ask(2), lock=False))
+    assert dict(rig.kubelet.allocate(ids).envs) == whole(2)
 
 
 def test_preference_never_fails_a_pod_and_the_rest_of_the_api_answers(rig):
     rig.start_plugin()
-    assert (rig.kubelet.options.get_preferred_allocation_available, rig.kubelet.options.pre_start_required) == (1, 0)
+    assert rig.kubelet.options == pb.DevicePluginOptions(get_preferred_allocation_available=True)
     assert rig.kubelet.plugin.PreStartContainer(pb.PreStartContainerRequest()) == pb.PreStartContainerResponse()
     rig.api.forbidden.add("list pods")
-    request = pb.PreferredAllocationRequest()
-    request.container_requests.add(available_deviceIDs=rig.kubelet.healthy(), allocation_size=1)
-    assert [list(c.deviceIDs) for c in rig.kubelet.plugin.GetPreferredAllocation(request).container_responses] == [[]]
-    with pytest.raises(AdmissionError, match="403 to GET /api/v1/pods; apply the ClusterRole"):
-        rig.admit(rig.assign("job", rig.ask(0)))
+    assert rig.kubelet.prefer(1, rig.kubelet.healthy()) == []
+
+
+# --- What is written ---
+
+
+def test_one_container_costs_five_requests_on_kept_connections(rig):
+    rig.start_plugin()
+    rig.api.requests.clear()
+    rig.run_pod("job", rig.ask(1))
+    until(lambda: rig.api.pod_annotations("job")["hami.io/bind-phase"] == "success")
+    assert all("resourceVersion=0" in request for request in rig.api.requests[:2])
+    assert sorted(request.partition("?")[0] for request in rig.api.requests) == [
+        "GET /api/v1/nodes/npu-node-a",
+        "GET /api/v1/pods",
+        "GET /api/v1/pods",
+        "PATCH /api/v1/namespaces/default/pods/job",
+        "PATCH /api/v1/nodes/npu-node-a",
+    ]
+    assert len(rig.api.connections) <= 3
+
+
+def test_patch_does_not_reach_a_namesake(rig):
+    rig.start_plugin()
+    namesakes = []
+
+    def recreate():
+        rig.api.delete_pod("job")
+        namesakes.append(rig.assign("job", rig.ask(2), lock=False))
+
+    answered = threading.Event()
+    rig.api.faults.append(Fault("PATCH .*/pods/", before=recreate, after=answered.set))
+    rig.kubelet.admit(rig.assign("job", rig.ask(1), lock=False))
+    until(answered.is_set)
+    assert is_untouched(rig, namesakes[0])
+
+
+def test_lock_that_has_passed_to_the_next_pod_is_not_released(rig):
+    rig.start_plugin()
+    next_lock = format_lock("next")
+    answered = threading.Event()
+    rig.api.faults.append(
+        Fault("PATCH .*/nodes/", before=lambda: rig.annotate_node({LOCK: next_lock}), after=answered.set)
+    )
+    rig.admit(rig.assign("job", rig.ask(1)))
+    until(answered.is_set)
+    assert stays(lambda: rig.lock() == next_lock, 0.3)
+
+
+# --- Refusals ---
+
+
+def test_new_pod_on_an_unhealthy_chip_is_refused_before_its_first_container(rig):
+    rig.start_with_metrics()
+    rig.driver.set(3, health=2)
+    until(lambda: rig.offer(3) == UNHEALTHY)
+    pod = rig.assign("job", rig.ask(2), rig.ask(3))
+    expect_refusal(rig, pod, "chip 3 .*unhealthy")
+    assert rig.kubelet.device_ids(pod) == {}
+    wait_for_outcome(rig, "chip_unavailable")
+
+
+def test_refusal_of_an_unassigned_pod_names_its_scheduler_and_prompts_one_report(rig):
+    rig.start_plugin()
+
+    def refuse(name, scheduler):
+        pod = rig.make_pod(name, rig.ask(0), assigned=False)
+        pod["spec"]["schedulerName"] = scheduler
+        with pytest.raises(AdmissionError, match=f"pod default/{name} .*schedulerName is {scheduler}") as refusal:
+            rig.admit(rig.bind(pod, lock=False))
+        return str(refusal.value).rpartition("; ")[2]
+
+    rig.annotate_node({HANDSHAKE: None})
+    rig.api.requests.clear()
+    advice = {refuse(f"job-{n}", ["volcano", "default-scheduler"][n % 2]) for n in range(10)}
+    assert len(advice) == 2
+    until(lambda: HANDSHAKE in rig.node_annotations(), 20)  # the timer would take 30 s
+    assert stays(lambda: rig.api.requests.count("PATCH /api/v1/nodes/npu-node-a") <= 3, 1)
+
+
+def test_container_that_overrides_its_chips_is_served_with_a_warning(rig):
+    daemon = rig.start_plugin()
+    pod = rig.make_pod("job", rig.ask(1))
+    pod["spec"]["containers"][0]["env"] = [{"name": "ASCEND_VISIBLE_DEVICES", "value": ""}]
+    assert envs_of(rig.admit(rig.bind(pod))) == [whole(1)]
+    daemon.wait_for_log("WARNING .*default/job.*ASCEND_VISIBLE_DEVICES")

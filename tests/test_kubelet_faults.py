@@ -1,34 +1,39 @@
 """The kubelet, other plugins and signals. tests/e2e repeats the main stories under a real kubelet."""
 
+import fcntl
+import os
 import signal
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
+import grpc
 import pytest
 
+import deviceplugin_pb2 as pb
+import deviceplugin_pb2_grpc as rpc
 from testbed.apiserver import Fault
 from testbed.kubelet import AdmissionError
-from testbed.process import until
+from testbed.process import run, until
+from tests.allocation import LARGE, envs_of, whole
 from tests.helpers import stays
 
+F_SETPIPE_SZ = 1031
+FAILING_INOTIFY = "#include <errno.h>\nint inotify_init1(int flags) { errno = EMFILE; return -1; }"
 
-def wait_for_registration(rig, number):
-    until(lambda: len(rig.kubelet.registrations) >= number and len(rig.kubelet.healthy()) == 32)
 
-
-def test_waits_for_a_kubelet_that_has_never_run(rig):
+def test_waits_for_a_kubelet_that_has_never_run_and_reports_nothing_meanwhile(rig):
     rig.kubelet.stop()
-    rig.kubelet.folder.rmdir()
+    rig.kubelet.directory.rmdir()
     daemon = rig.launch_plugin()
-    daemon.wait_for_log("WARNING cannot serve")
+    daemon.wait_for_log("WARNING .*device-plugins")
+    assert stays(lambda: not rig.node_annotations(), 1.5)
     rig.kubelet.start()
-    wait_for_registration(rig, 1)
+    rig.wait_for_registration(1)
+    assert len(until(rig.report)) == 8
     assert daemon.stop(signal.SIGINT) == 0
 
 
-@pytest.mark.slow
 def test_registers_again_after_every_mishap_and_leaks_nothing(rig):
     daemon = rig.start_plugin()
     footprints = []
@@ -36,42 +41,96 @@ def test_registers_again_after_every_mishap_and_leaks_nothing(rig):
         for mishap in rig.list_kubelet_mishaps():
             registrations = len(rig.kubelet.registrations)
             mishap()
-            wait_for_registration(rig, registrations + 1)
+            rig.wait_for_registration(registrations + 1)
         footprints.append(daemon.footprint())
-    assert rig.run_pod("job", rig.ask(5)) == [{"ASCEND_VISIBLE_DEVICES": "5"}]
+    assert rig.run_pod("job", rig.ask(5)) == [whole(5)]
     assert all(footprints[-1][figure] <= footprints[0][figure] + 6 for figure in ("threads", "descriptors"))
-    assert sorted(path.name for path in rig.kubelet.folder.iterdir()) == ["Ascend910B3.sock", "kubelet.sock"]
+    names = sorted(path.name for path in rig.kubelet.directory.iterdir())
+    assert names == ["Ascend910B3.sock", "kubelet.sock", "kubelet_internal_checkpoint"]
     assert daemon.stop(signal.SIGQUIT) == 0
+
+
+def test_dropped_stream_is_noticed_while_earlier_ones_stay_open(rig):
+    rig.start_plugin().popen.send_signal(signal.SIGHUP)
+    until(lambda: rig.kubelet.count_streams() == 2 and stays(rig.kubelet.healthy, 0.3))
+    rig.kubelet.hang_up()
+    rig.wait_for_registration(3)
+    assert rig.run_pod("job", rig.ask(5)) == [whole(5)]
+
+
+def test_deleted_socket_is_noticed_through_inotify(rig):
+    rig.set_constants(WATCH_SECONDS=600)
+    rig.start_plugin()
+    for number in (2, 3):
+        assert stays(lambda number=number: len(rig.kubelet.registrations) == number - 1, 1)
+        (rig.kubelet.directory / "Ascend910B3.sock").unlink()
+        rig.wait_for_registration(number)
+
+
+def test_without_inotify_it_warns_and_polls(rig):
+    library = rig.directory / "failing-inotify.so"
+    run("cc", "-shared", "-fPIC", "-o", library, "-xc", "-", stdin=FAILING_INOTIFY)
+    rig.environment["LD_PRELOAD"] = str(library)
+    rig.start_plugin().wait_for_log("WARNING .*inotify.*Too many open files")
+    (rig.kubelet.directory / "Ascend910B3.sock").unlink()
+    rig.wait_for_registration(2)
+
+
+def test_streams_are_capped_so_that_allocate_never_starves(rig):
+    rig.start_plugin()
+    refused = []
+    with ExitStack() as stack:
+        channel = stack.enter_context(grpc.insecure_channel(f"unix:{rig.kubelet.directory}/Ascend910B3.sock"))
+        streams = [rpc.DevicePluginStub(channel).ListAndWatch(pb.Empty(), timeout=20) for _ in range(80)]
+        for stream in streams:
+            try:
+                next(stream)
+            except grpc.RpcError as error:
+                refused.append(error.code())
+        assert refused == [grpc.StatusCode.RESOURCE_EXHAUSTED] * (80 + 1 - 32)
+        assert rig.run_pod("job", rig.ask(5)) == [whole(5)]
+
+
+def test_sighup_fails_no_queued_pod_even_past_the_cap_on_streams(rig):
+    daemon = rig.start_plugin()
+    for batch in range(7):
+        pods = [rig.assign(f"job-{n}", rig.ask(n), rig.ask(7 - n), lock=False) for n in range(6)]
+        for n, pod in enumerate(pods):
+            reloads = daemon.log().count("config reloaded")
+            daemon.popen.send_signal(signal.SIGHUP)
+            assert envs_of(rig.admit(pod)) == [whole(n), whole(7 - n)]
+            until(lambda reloads=reloads: daemon.log().count("config reloaded") > reloads)
+        assert len(rig.kubelet.registrations) > batch + 1
+        for n in range(6):
+            rig.delete_pod(f"job-{n}")
 
 
 def test_kubelet_that_restarts_during_a_call_gets_the_same_answer_again(rig):
     rig.start_plugin()
     pod = rig.assign("job", rig.ask(3), rig.ask(4))
-    rig.api.faults.append(Fault("PATCH .*/pods/", after=lambda: (rig.kubelet.restart(), time.sleep(0.3))))
+    rig.kubelet.add_pod(pod)
+    rig.api.faults.append(Fault("GET /api/v1/pods", before=rig.kubelet.restart))
     with pytest.raises(AdmissionError):
-        rig.kubelet.admit(pod)
-    wait_for_registration(rig, 2)
-    assert [reply.envs["ASCEND_VISIBLE_DEVICES"] for reply in rig.admit(pod).values()] == ["3", "4"]
+        rig.kubelet.allocate(rig.kubelet.healthy()[:1])
+    rig.wait_for_registration(2)
+    assert envs_of(rig.admit(pod)) == [whole(3), whole(4)]
 
 
-def test_abandoned_call_that_read_a_stale_pod_uncounts_nothing(rig):
+def test_reply_that_the_kubelet_never_recorded_is_given_again(rig):
     rig.start_plugin()
-    rig.assign("job", rig.ask(3, init=True), rig.ask(4))
-    rig.kubelet.held["default", "job"] = {}
-    rig.api.stale_cache, ids = dict(rig.api.objects), rig.kubelet.healthy()[:1]
-    assert rig.kubelet.allocate(ids).envs["ASCEND_VISIBLE_DEVICES"] == "3"
-    rig.api.faults.append(Fault("PATCH .*/pods/", after=lambda: (rig.kubelet.restart(), time.sleep(0.3))))
-    with pytest.raises(AdmissionError):
-        rig.kubelet.allocate(ids)
-    wait_for_registration(rig, 2)
-    assert rig.kubelet.allocate(ids).envs["ASCEND_VISIBLE_DEVICES"] == "4"
+    pod = rig.assign("job", rig.ask(3, template=LARGE))
+    rig.kubelet.add_pod(pod)
+    lost = rig.kubelet.allocate(rig.kubelet.healthy()[:1])
+    until(lambda: rig.api.pod_annotations("job")["hami.io/bind-phase"] == "success")
+    rig.restart_kubelet()
+    assert rig.admit(pod) == {"c0": lost}
 
 
 @pytest.mark.slow
 def test_registration_that_no_stream_follows_is_repeated(rig, monkeypatch):
     monkeypatch.setattr(rig.kubelet, "_watch", lambda *_: monkeypatch.undo())
     rig.launch_plugin()
-    wait_for_registration(rig, 2)
+    rig.wait_for_registration(2)
     assert len(rig.kubelet.registrations) == 2
 
 
@@ -80,47 +139,64 @@ def test_two_live_plugins_do_not_fight_and_the_survivor_serves(rig, leaver):
     daemons = [rig.start_plugin(), rig.start_plugin()]
     assert stays(lambda: len(rig.kubelet.registrations) == 2, 1.5)
     assert daemons[leaver].stop() == 0
-    rig.kubelet.hang_up()
-    wait_for_registration(rig, 3)
+    rig.wait_for_registration(3)
     until(lambda: stays(rig.kubelet.healthy, 0.3))
-    assert rig.run_pod("job", rig.ask(5)) == [{"ASCEND_VISIBLE_DEVICES": "5"}]
+    assert rig.run_pod("job", rig.ask(5)) == [whole(5)]
 
 
 def test_sigterm_lets_the_call_in_flight_finish_and_releases_its_lock(rig):
     daemon = rig.start_plugin()
-    rig.api.faults.append(Fault("PATCH .*/pods/", delay=1))
+    slow_list = Fault("GET /api/v1/pods", times=2, delay=1)
+    rig.api.faults.append(slow_list)
     with ThreadPoolExecutor() as pool:
         replies = pool.submit(rig.admit, rig.assign("job", rig.ask(4)))
-        until(lambda: "PATCH /api/v1/namespaces/default/pods/job" in rig.api.requests)
+        until(lambda: slow_list.times == 0)
         assert daemon.stop() == 0
-    assert dict(replies.result()["c0"].envs) == {"ASCEND_VISIBLE_DEVICES": "4"}
+    assert envs_of(replies.result()) == [whole(4)]
     assert not rig.lock()
+    assert rig.api.pod_annotations("job")["hami.io/bind-phase"] == "success"
 
 
-@pytest.mark.slow
 def test_sigkill_at_each_step_of_allocate_gives_no_other_pod_the_slice(rig):
     def kill():
         rig.plugin.stop(signal.SIGKILL)
 
-    points = [Fault("GET .*/nodes/", before=kill, status=500), Fault("GET /api/v1/pods", before=kill)]
+    points = [Fault("GET /api/v1/pods", before=kill), Fault("GET .*/nodes/", before=kill, status=500)]
     points += [Fault("PATCH .*/pods/", before=kill, status=500), Fault("PATCH .*/pods/", after=kill)]
+    rig.set_constants(LOCK_GRACE_SECONDS=1)
     rig.start_plugin()
     for number, fault in enumerate(points):
         rig.api.faults.append(fault)
-        victim = rig.assign(f"victim-{number}", rig.ask(0, template="vir10_3c_32g"), rig.ask(1))
+        victim = rig.assign(f"victim-{number}", rig.ask(0, template=LARGE), rig.ask(1))
         with suppress(AdmissionError):
             rig.kubelet.admit(victim)  # not rig.admit: the API server may not yet know that the pod has failed
         rig.plugin.wait()
         rig.start_plugin()
         heir = rig.assign(f"heir-{number}", rig.ask(4 + number), lock=False)
-        assert dict(rig.admit(heir)["c0"].envs) == {"ASCEND_VISIBLE_DEVICES": str(4 + number)}
-        rig.api.update(rig.api.pod_path(f"victim-{number}"), {"status": {"phase": "Failed"}})
-    until(lambda: not rig.lock())
+        assert envs_of(rig.admit(heir)) == [whole(4 + number)]
+        rig.set_status(victim, phase="Failed")
+        until(lambda number=number: rig.api.pod_annotations(f"heir-{number}")["hami.io/bind-phase"] == "success")
+        until(lambda: not rig.lock())
+
+
+def test_pods_are_served_while_nobody_reads_the_log(rig):
+    os.mkfifo(rig.directory / "stderr")
+    with open(rig.directory / "stderr", "r+b", buffering=0) as pipe:
+        fcntl.fcntl(pipe, F_SETPIPE_SZ, 4096)
+        os.set_blocking(pipe.fileno(), False)
+        rig.command = ["sh", "-c", 'exec "$@" 2>stderr', "sh", *rig.command]
+        daemon = rig.start_plugin("--v=9")
+        for number in range(100):
+            assert rig.run_pod(f"job-{number}", rig.ask(number % 8)) == [whole(number % 8)]
+            rig.delete_pod(f"job-{number}")
+        assert daemon.stop() == 0
+        assert b"registered" in pipe.read(4096)
 
 
 def test_dead_thread_ends_the_process(rig):
     plant = "def step(self): raise RuntimeError('planted by a ' + 'test')"
-    rig.command = [sys.executable, "-c", f"import ascend_device_plugin as p\n{plant}\np.Sweeper.step = step\np.run()"]
+    program = f"import ascend_device_plugin as p\n{plant}\np.GarbageCollector.step = step\np.run()"
+    rig.command = [sys.executable, "-c", program]
     daemon = rig.launch_plugin()
     assert daemon.wait() == 1
-    assert "sweeper" in daemon.wait_for_log("died, so the plugin exits")
+    daemon.wait_for_log("died, so the plugin exits")

@@ -1,0 +1,276 @@
+"""Clean-up of leaked vNPUs and of soft slices' directories, and every guard against destroying too much."""
+
+import time
+import uuid
+
+import pytest
+
+from testbed.apiserver import Fault
+from testbed.driver import EVERY_VNPU
+from testbed.process import until
+from testbed.scheduler import Ask
+from tests.allocation import FOR_EVER, LARGE, SMALL, SOFT_HOME, whole
+from tests.helpers import stays
+
+EVERY_SECOND = "--check_idle_vnpu_interval=1"
+THREE_PASSES_SECONDS = 3
+LIST = "GET /api/v1/pods"
+
+
+def count_lists(rig):
+    return sum(request.startswith(LIST) for request in rig.api.requests)
+
+
+def wait_for_passes(rig):
+    """Leak a vNPU and see it destroyed, twice: by then clean-up has had its chance at everything older."""
+    for _ in range(2):
+        leak = rig.driver.create_vnpu(6, "vir03_1c_8g")
+        until(lambda leak=leak: leak not in rig.driver.vnpus())
+
+
+def make_directory(rig, name=None):
+    directory = rig.host / SOFT_HOME / "containers" / (name or f"{uuid.uuid4()}_main")
+    directory.mkdir(parents=True)
+    return directory
+
+
+# --- vNPUs ---
+
+
+def test_only_the_unambiguous_leak_is_destroyed(rig):
+    rig.configure_node(filterDevices={"index": [7]})
+    daemon = rig.start_with_metrics(EVERY_SECOND)
+    rig.run_pod("downloading", rig.ask(0, template=SMALL))
+    rig.run_pod("one-of-two", rig.ask(1, template=SMALL))
+    kept = {rig.driver.create_vnpu(n, SMALL) for n in (0, 1, 1, 7)}
+    kept |= {rig.driver.create_vnpu(2, SMALL, used) for used in (1, 0xFFFFFFFF)}
+    kept.add(rig.driver.create_vnpu(3, "garbled"))
+    rig.api.requests.clear()
+    leak = rig.driver.create_vnpu(0, LARGE)
+    assert f"vNPU {leak} ({LARGE}) on chip 0" in until(lambda: rig.events("VNPUReclaimed"))[0]
+    assert count_lists(rig) >= 2
+    assert not any("resourceVersion" in request for request in rig.api.requests)
+    daemon.wait_for_log("on chip 1 .*is kept: .*default/one-of-two")
+    assert stays(lambda: rig.driver.vnpus() == kept, 2)
+    assert rig.driver.changes() == [f"destroy {leak}"]
+    assert rig.scrape("ascend_device_plugin_vnpus_reclaimed_total") == [1]
+
+
+def test_vnpu_whose_id_would_destroy_all_on_its_chip_is_kept(rig):
+    rig.start_plugin(EVERY_SECOND)
+    rig.run_pod("downloading", rig.ask(0, template=SMALL))
+    kept = {rig.driver.create_vnpu(0, SMALL), rig.driver.create_vnpu(0, LARGE, vnpu_id=EVERY_VNPU)}
+    wait_for_passes(rig)
+    assert rig.driver.vnpus() == kept
+
+
+def test_vnpu_is_read_again_just_before_it_is_destroyed(rig):
+    rig.start_plugin(EVERY_SECOND)
+
+    def pass_the_id_on():
+        rig.assign("job", rig.ask(0, template=LARGE), lock=False)
+        rig.driver.create_vnpu(0, LARGE, vnpu_id=100)
+
+    second_list = Fault(LIST, after=pass_the_id_on)
+    rig.api.faults += [Fault(LIST), second_list]
+    rig.driver.create_vnpu(0, SMALL, vnpu_id=100)
+    until(lambda: second_list.times == 0)
+    wait_for_passes(rig)
+    assert rig.driver.vnpus() == {100}
+
+
+def test_changed_restart_count_and_failed_lists_start_the_passes_again(rig):
+    daemon = rig.start_plugin(EVERY_SECOND)
+    rig.run_pod("crashing", rig.ask(0, template=SMALL))
+
+    def crash():
+        status = {"name": "c0", "state": {"waiting": {"reason": "CrashLoopBackOff"}}, "restartCount": count_lists(rig)}
+        rig.update_pod("crashing", {"status": {"containerStatuses": [status]}})
+
+    rig.api.requests.clear()
+    rig.api.faults += [Fault(LIST, times=3, before=crash), Fault(LIST, status=400)]
+    rig.driver.create_vnpu(0, SMALL)
+    until(lambda: not rig.driver.vnpus())
+    assert count_lists(rig) == 3 + 1 + 2
+    daemon.wait_for_log("destroying nothing")
+
+
+def test_force_deleted_pod_keeps_its_vnpu_even_while_the_kubelet_is_down(rig):
+    daemon = rig.start_plugin(EVERY_SECOND)
+    rig.run_pod("job", rig.ask(0, template=SMALL))
+    vnpu = rig.driver.create_vnpu(0, SMALL)
+    rig.api.delete_pod("job")
+    daemon.wait_for_log("is kept: .*default/job")
+    rig.kubelet.stop()
+    daemon.wait_for_log("destroying nothing.*kubelet")
+    assert stays(lambda: rig.driver.vnpus() == {vnpu}, THREE_PASSES_SECONDS)
+
+
+def test_ephemeral_container_and_a_chip_id_of_go_1_0_protect_their_templates(rig):
+    rig.start_plugin(EVERY_SECOND)
+    rig.run_pod("debugged", rig.ask(0))
+    env = [{"name": "ASCEND_VISIBLE_DEVICES", "value": "1"}, {"name": "ASCEND_VNPU_SPECS", "value": LARGE}]
+    status = {"ephemeralContainerStatuses": [{"name": "debugger", "state": {"running": {}}}]}
+    rig.update_pod("debugged", {"spec": {"ephemeralContainers": [{"name": "debugger", "env": env}]}, "status": status})
+    debuggers = rig.driver.create_vnpu(1, LARGE)
+    rig.api.requests.clear()
+    until(lambda: count_lists(rig) >= 4 or not rig.driver.vnpus())
+    assert rig.driver.vnpus() == {debuggers}
+
+    migrated = rig.assign("migrated", Ask(["Ascend910B3-3"], SMALL), lock=False)
+    rig.set_status(migrated, phase="Running", containerStatuses=[{"name": "c0", "state": {"running": {}}}])
+    kept = {rig.driver.create_vnpu(physical_id, SMALL) for physical_id in (3, 4)}
+    rig.delete_pod("debugged")
+    wait_for_passes(rig)
+    assert rig.driver.vnpus() == kept
+
+
+def test_thousands_of_finished_pods_cost_little_memory_and_hide_no_owner(rig):
+    daemon = rig.start_with_metrics(EVERY_SECOND)
+    finished = rig.make_pod("finished", rig.ask(0, template=LARGE))
+    finished["spec"]["containers"][0]["env"] = [{"name": f"SETTING_{n}", "value": "x" * 90} for n in range(200)]
+    finished["status"] = {"phase": "Succeeded"}
+    for number in range(2500):
+        rig.api.create_pod({**finished, "metadata": {**finished["metadata"], "name": f"finished-{number}"}})
+    rig.api.freeze_cache()  # so that Allocate needs a consistent list
+    assert rig.run_pod("whole", rig.ask(1)) == [whole(1)]
+    rig.api.stale_cache = None
+    rig.run_pod("last-in-the-list", rig.ask(0, template=SMALL))
+    owned = rig.driver.create_vnpu(0, SMALL)
+    rig.driver.create_vnpu(0, LARGE)
+    until(lambda: rig.events("VNPUReclaimed"), 90)
+    assert rig.driver.vnpus() == {owned}
+    until(lambda: rig.scrape("hami_vgpu_memory_limit_bytes", pod="whole"))
+    assert daemon.footprint()["peak_mib"] < 150
+
+
+# --- When clean-up stands still ---
+
+
+def test_nothing_is_cleaned_up_before_the_nodes_name_is_confirmed(rig):
+    rig.enable_soft_slicing()
+    vnpu = rig.driver.create_vnpu(0, SMALL)
+    directory = make_directory(rig)
+    daemon = rig.launch_plugin(EVERY_SECOND, "--node_name=misspelt")
+    daemon.wait_for_log("knows no node 'misspelt'")
+    rig.wait_for_registration(1)
+    assert stays(lambda: rig.driver.vnpus() == {vnpu} and directory.exists(), THREE_PASSES_SECONDS)
+
+
+def test_nothing_is_cleaned_up_while_another_plugin_lives(rig):
+    old = rig.start_plugin(EVERY_SECOND)
+    new = rig.start_plugin(EVERY_SECOND)
+    new.wait_for_log("WARNING .*another plugin")
+    vnpu = rig.driver.create_vnpu(0, SMALL)
+    assert stays(lambda: rig.driver.vnpus() == {vnpu}, THREE_PASSES_SECONDS + 1)
+    old.stop()
+    until(lambda: not rig.driver.vnpus())
+
+
+SLIPS = {
+    "no-dash": ("nodes:\n- name: npu-node-a\n  filterDevices: {index: [7]}\n  name: npu-node-b\n", 4),
+    "no-name": ("nodes:\n- nodeName: npu-node-a\n  filterDevices: {index: [7]}\n", 2),
+    "node-twice": ("nodes:\n- name: npu-node-a\n- name: npu-node-a\n  filterDevices: {index: [7]}\n", 3),
+    "wrong-place": ("nodes:\n- name: npu-node-a\nfilterDevices: {index: [7]}\n", 3),
+}
+
+
+@pytest.mark.parametrize("slip", SLIPS)
+def test_slip_in_the_node_config_is_reported_and_nothing_is_destroyed_until_it_is_fixed(rig, slip):
+    text, line = SLIPS[slip]
+    rig.node_config_file.write_text(text)
+    hand_made = rig.driver.create_vnpu(7, SMALL)
+    rig.driver.create_vnpu(0, SMALL)
+    daemon = rig.start_with_metrics(EVERY_SECOND)
+    assert len(rig.report()) == 8
+    place = f"node-config.yaml: line {line}"
+    daemon.wait_for_log(f"WARNING .*{place}")
+    until(lambda: any(place in event for event in rig.events("ConfigWarning")))
+    assert rig.scrape("ascend_device_plugin_config_valid") == [0]
+    assert stays(lambda: not rig.driver.changes(), THREE_PASSES_SECONDS)
+
+    rig.configure_node(filterDevices={"index": [7]})
+    until(lambda: rig.events("VNPUReclaimed"))
+    assert rig.driver.vnpus() == {hand_made}
+    until(lambda: rig.scrape("ascend_device_plugin_config_valid") == [1])
+
+
+def test_chip_that_is_filtered_during_a_pass_keeps_its_vnpu(rig):
+    rig.start_plugin(EVERY_SECOND)
+
+    def filter_the_chip():
+        rig.configure_node(filterDevices={"index": [0]})
+        until(lambda: len(rig.kubelet.devices) == 28)
+
+    rig.api.faults += [Fault(LIST), Fault(LIST, before=filter_the_chip)]
+    vnpu = rig.driver.create_vnpu(0, SMALL)
+    until(lambda: len(rig.kubelet.devices) == 28)
+    wait_for_passes(rig)
+    assert rig.driver.vnpus() == {vnpu}
+
+
+@pytest.mark.parametrize(
+    ("flags", "used"),
+    [
+        (["--check_idle_vnpu_interval=0"], 0),
+        ([EVERY_SECOND, "--enable_periodic_idle_vnpu_cleanup=false"], 0),
+        ([EVERY_SECOND], 1),
+    ],
+    ids=["no-interval", "disabled", "none-unbound"],
+)
+def test_pass_with_nothing_to_do_asks_nothing(rig, flags, used):
+    vnpu = rig.driver.create_vnpu(0, SMALL, used)
+    rig.start_plugin(*flags)
+    assert stays(lambda: rig.driver.vnpus() == {vnpu} and not count_lists(rig), THREE_PASSES_SECONDS)
+
+
+@pytest.mark.parametrize(
+    ("flags", "passes", "seconds"),
+    [
+        (["--idle_vnpu_cleanup_confirmations=4"], 4, 3),
+        (["--idle_vnpu_cleanup_grace_period=0.05m1s"], 2, 4),
+        (["--idle_vnpu_cleanup_confirmations=1", "--idle_vnpu_cleanup_grace_period=1ms"], 2, 1),
+    ],
+    ids=["confirmations", "grace-period", "never-sooner"],
+)
+def test_go_plugins_flags_can_only_make_clean_up_wait_longer(rig, flags, passes, seconds):
+    rig.start_plugin(EVERY_SECOND, *flags)
+    created_at = time.monotonic()
+    rig.driver.create_vnpu(0, SMALL)
+    until(lambda: not rig.driver.vnpus())
+    assert count_lists(rig) >= passes
+    assert time.monotonic() - created_at >= seconds
+
+
+# --- Directories ---
+
+
+def test_only_the_directories_of_ended_pods_are_removed(rig):
+    rig.enable_soft_slicing()
+    foreign = [make_directory(rig, name) for name in ("my_backup", "lost+found", f"old-{uuid.uuid4()}_main")]
+    daemon = rig.start_plugin(EVERY_SECOND)
+    directories = {}
+    for name in ("ends", "stays"):
+        rig.run_pod(name, rig.ask(0, quota_mib=1000))
+        directories[name] = rig.host / SOFT_HOME / "containers" / f"{rig.pod(name)['metadata']['uid']}_c0"
+    (directories["ends"] / "link").symlink_to(rig.assets)
+    rig.finish_pod("ends")
+    daemon.wait_for_log(f"INFO .*{directories['ends'].name}")
+    assert not directories["ends"].exists()
+    assert stays(lambda: all(path.exists() for path in [*foreign, directories["stays"]]), 0.5)
+    assert (rig.assets / "libvnpu.so").exists()
+
+
+def test_stale_or_failed_list_removes_no_directory(rig):
+    rig.enable_soft_slicing()
+    daemon = rig.start_plugin(EVERY_SECOND)
+    rig.api.freeze_cache()
+    pod = rig.assign("job", rig.ask(0, quota_mib=1000), lock=False)
+    in_use = make_directory(rig, f"{pod['metadata']['uid']}_c0")
+    rig.api.faults.append(Fault(f"{LIST}(?!.*resourceVersion=0)", times=FOR_EVER, status=400))
+    abandoned = make_directory(rig)
+    daemon.wait_for_log("WARNING .*400")
+    assert abandoned.exists()
+    rig.api.faults.clear()
+    until(lambda: not abandoned.exists())
+    assert stays(in_use.exists, 0.5)
