@@ -1,4 +1,4 @@
-# A manifest of the form that HAMi's Go plugin 1.4 has: its names, rights, arguments and mounts.
+# A manifest of the form that HAMi's Go plugin 1.4 has: its names, permissions, arguments and mounts.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: hami-ascend, namespace: kube-system}

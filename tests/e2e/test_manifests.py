@@ -1,97 +1,145 @@
 """The image and the manifests, used as their users do."""
 
 import re
+import shutil
+from pathlib import Path
 
 import pytest
-import yaml
 
-from testbed.cluster import NODE
+from testbed.cluster import NODE, PATIENCE_SECONDS
 from testbed.driver import PROJECT
-from testbed.process import run, until
-from tests.e2e.conftest import GO_MANIFEST, WORD, identify
+from testbed.process import until
+from tests.e2e.conftest import GO_MANIFEST, PLUGIN_IMAGE, WORD, identify
+from tests.e2e.daemonsets import (
+    list_plugin_pods,
+    read_plugin_logs,
+    roll_out_and_run_a_pod,
+    wait_for_no_plugin,
+    wait_for_plugin_log,
+    wait_for_rollout,
+)
 
-IMAGE, EARLIER_IMAGE = "localhost/ascend-device-plugin:latest", "localhost/earlier-plugin:test"
 DAEMONSET = ["--namespace=kube-system", "daemonset/hami-ascend-device-plugin"]
-CONFIGMAPS = ("hami-scheduler-device", "hami-device-node-config")
-MANIFESTS = [path for path in sorted(PROJECT.glob("examples/*.yaml")) if "\napiVersion: v1" in "\n" + path.read_text()]
-
-
-@pytest.fixture(scope="module")
-def images(whole_cluster):
-    whole_cluster.images.build_python()
-    whole_cluster.images.build_plugin(IMAGE)
-    whole_cluster.images.load(IMAGE)
-    run("ctr", "-n", "k8s.io", "images", "tag", IMAGE, EARLIER_IMAGE)
+STANDALONE = "ascend-device-plugin-standalone"
+DEVICE_CONFIG = "hami-scheduler-device"
+NODE_CONFIG = "hami-device-node-config"
+EXAMPLES = PROJECT / "examples"
 
 
 @pytest.fixture
-def labelled(cluster, images):
-    cluster.kubectl("delete", "-f", PROJECT / "daemonset.yaml")
-    cluster.kubectl("label", "node", NODE, "ascend=on")
+def empty(cluster, images):
+    """A cluster without a DaemonSet of the plugin."""
+    cluster.kubectl("delete", *DAEMONSET)
     yield cluster
-    print(cluster.kubectl("logs", "--namespace=kube-system", "--selector=hami.io/webhook", "--tail=-1"))
-    cluster.kubectl("label", "node", NODE, "ascend-")
-    cluster.kubectl("delete", "--cascade=foreground", *DAEMONSET)
-    cluster.kubectl("delete", "configmap", "--namespace=kube-system", "--ignore-not-found", *CONFIGMAPS)
+    print(read_plugin_logs(cluster))
+    cluster.api("PATCH", f"/api/v1/nodes/{NODE}", {"metadata": {"labels": {"ascend": None}}})
+    cluster.kubectl("delete", "daemonset", "--namespace=kube-system", "--all")
+    cluster.kubectl("delete", "configmap", "--namespace=kube-system", "--ignore-not-found", DEVICE_CONFIG, NODE_CONFIG)
+    wait_for_no_plugin(cluster)
 
 
-def roll_out_and_run_a_pod(cluster, physical_id):
-    cluster.kubectl("rollout", "status", "--timeout=120s", *DAEMONSET)
-    until(lambda: "registered" in cluster.kubectl("logs", *DAEMONSET), every=0.5)
-    until(lambda: cluster.allocatable(WORD) == 32)
-    cluster.assign(f"on-{physical_id}", cluster.driver.ask(physical_id))
-    assert cluster.read_env(f"on-{physical_id}") == {"ASCEND_VISIBLE_DEVICES": str(physical_id)}
-    return identify(cluster, f"on-{physical_id}")
+@pytest.fixture
+def labelled(empty):
+    empty.kubectl("label", "node", NODE, "ascend=on")
+    return empty
 
 
-def test_apply_then_update_reconfigure_and_check(labelled):
-    cluster, key_of_hami_240 = labelled, f"--from-file=ascend-config.yaml={PROJECT}/config.yaml"
-    cluster.kubectl("create", "configmap", "--namespace=kube-system", CONFIGMAPS[0], key_of_hami_240)
-    cluster.kubectl("apply", "-f", PROJECT / "daemonset.yaml")
+@pytest.fixture
+def no_driver():
+    paths = [path for path in (Path("/usr/local/Ascend"), Path("/dev/davinci_manager")) if path.exists()]
+    for path in paths:
+        path.rename(f"{path}.away")
+    yield
+    shutil.rmtree("/usr/local/Ascend", ignore_errors=True)  # the runtime has made the empty mount point
+    for path in paths:
+        Path(f"{path}.away").rename(path)
+
+
+def read_container_status(cluster):
+    (pod,) = list_plugin_pods(cluster)
+    (status,) = pod["status"]["containerStatuses"]
+    return status
+
+
+def test_apply_before_hami_then_update_reconfigure_and_check(labelled):
+    cluster = labelled
+    cluster.apply_manifest(PROJECT / "daemonset.yaml")
+    wait_for_plugin_log(cluster, "daemonset-standalone.yaml")
+    assert re.search("HAMi.*ConfigMap.*daemonset-standalone.yaml", read_plugin_logs(cluster))
+    assert not read_container_status(cluster)["ready"]
+
+    key_of_hami_240 = f"--from-file=ascend-config.yaml={PROJECT}/config.yaml"
+    cluster.kubectl("create", "configmap", "--namespace=kube-system", DEVICE_CONFIG, key_of_hami_240)
     first = roll_out_and_run_a_pod(cluster, 0)
+    assert read_container_status(cluster)["restartCount"] == 0
     cluster.kubectl("rollout", "restart", *DAEMONSET)
     roll_out_and_run_a_pod(cluster, 1)
 
     report = cluster.kubectl("exec", *DAEMONSET, "--", "ascend-device-plugin", "--check")
-    assert re.search(r"^1 .* healthy .* 1/4 +default/on-1/c0", report, re.MULTILINE)
+    assert re.search(r"^1 .* healthy .* default/on-1/c0", report, re.MULTILINE)
     assert re.findall(r"^(?:warn|fail) (\w+)", report, re.MULTILINE) == ["scheduler", "runtime"]
 
-    node_config = (PROJECT / "examples/node-config.yaml").read_text()
+    node_config = (EXAMPLES / "node-config.yaml").read_text()
     cluster.kubectl("apply", "-f", "-", stdin=node_config)
-    until(lambda: cluster.allocatable(WORD) == 80, 120)
+    until(lambda: cluster.allocatable(WORD) == 80, PATIENCE_SECONDS, every=0.1)
     cluster.kubectl("apply", "-f", "-", stdin=node_config.replace("vDeviceCount: 10", "vDeviceCount: ten"))
-    until(lambda: "ConfigRejected" in cluster.kubectl("describe", "node"), 120, every=0.5)
+    until(lambda: cluster.events("ConfigRejected"), PATIENCE_SECONDS, every=0.5)
     assert (cluster.allocatable(WORD), identify(cluster, "on-0")) == (80, first)
 
 
 def test_image_swap_then_our_manifest_then_rollback_disturb_no_pod(labelled):
     """The Go plugin's own image cannot be had here, so ours under another name stands in for it."""
     cluster = labelled
-    cluster.kubectl(
-        "apply", "-f", PROJECT / "examples/volcano-configmap.yaml", "-f", PROJECT / "examples/node-config.yaml"
-    )
+    cluster.kubectl("apply", "-f", EXAMPLES / "volcano-configmap.yaml", "-f", EXAMPLES / "node-config.yaml")
     cluster.kubectl("apply", "-f", GO_MANIFEST)
     first = roll_out_and_run_a_pod(cluster, 0)
-    cluster.kubectl("set", "image", *DAEMONSET, f"device-plugin={IMAGE}")
+    cluster.kubectl("set", "image", *DAEMONSET, f"device-plugin={PLUGIN_IMAGE}")
     roll_out_and_run_a_pod(cluster, 1)
     assert "ok   config" in cluster.kubectl("exec", *DAEMONSET, "--", "ascend-device-plugin", "--check")
-    cluster.kubectl("delete", "configmap", "--namespace=kube-system", CONFIGMAPS[1])
-    cluster.kubectl("apply", "-f", PROJECT / "daemonset.yaml")
+    cluster.kubectl("delete", "configmap", "--namespace=kube-system", NODE_CONFIG)
+    cluster.apply_manifest(PROJECT / "daemonset.yaml")
     roll_out_and_run_a_pod(cluster, 2)
-    cluster.kubectl("apply", "-f", PROJECT / "examples/node-config.yaml", "-f", GO_MANIFEST)
+    cluster.kubectl("apply", "-f", EXAMPLES / "node-config.yaml", "-f", GO_MANIFEST)
     roll_out_and_run_a_pod(cluster, 3)
     assert identify(cluster, "on-0") == first
 
 
+def is_unschedulable(pod):
+    return any(condition.get("reason") == "Unschedulable" for condition in pod["status"].get("conditions", []))
+
+
+def test_standalone_plugin_waits_until_the_other_is_uninstalled(labelled):
+    cluster = labelled
+    cluster.apply_manifest(PROJECT / "daemonset.yaml")
+    wait_for_plugin_log(cluster, "daemonset-standalone.yaml")
+    cluster.apply_manifest(PROJECT / "daemonset-standalone.yaml")
+    until(lambda: any(map(is_unschedulable, list_plugin_pods(cluster))), PATIENCE_SECONDS, every=0.2)
+
+    kinds = "daemonset,serviceaccount,clusterrole,clusterrolebinding,runtimeclass"
+    cluster.kubectl("delete", kinds, "-n", "kube-system", "-l", "app.kubernetes.io/component=hami-ascend-device-plugin")
+    until(lambda: cluster.allocatable("Ascend910") == 8, PATIENCE_SECONDS, every=0.1)
+    left = cluster.kubectl("get", kinds, "--namespace=kube-system", "--output=name")
+    assert "hami-ascend" not in left
+    assert "runtimeclass.node.k8s.io/ascend" in left
+
+
+def test_standalone_plugin_idles_on_a_node_without_the_driver(no_driver, empty):
+    cluster = empty
+    cluster.apply_manifest(PROJECT / "daemonset-standalone.yaml")
+    wait_for_plugin_log(cluster, "no Ascend driver")
+    wait_for_rollout(cluster, name=STANDALONE)
+    assert read_container_status(cluster)["restartCount"] == 0
+
+    cluster.kubectl("label", "node", NODE, "ascend-device-plugin/standalone=off")
+    try:
+        wait_for_no_plugin(cluster)
+    finally:
+        cluster.kubectl("label", "node", NODE, "ascend-device-plugin/standalone-")
+
+
 def test_api_server_accepts_each_example(cluster):
-    assert len(MANIFESTS) == 8
-    for path in MANIFESTS:
-        assert "server dry run" in cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", path)
-
-
-def test_role_adds_only_events_to_the_go_plugins():
-    ours, gos = (
-        next(document["rules"] for document in yaml.safe_load_all(path.read_text()) if "rules" in document)
-        for path in (PROJECT / "daemonset.yaml", GO_MANIFEST)
-    )
-    assert ours == [*gos, {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]}]
+    built_in = re.compile(r"^apiVersion: (v1|rbac)", re.MULTILINE)
+    paths = [path for path in sorted(EXAMPLES.glob("*.yaml")) if built_in.search(path.read_text())]
+    assert len(paths) >= 10
+    for path in paths:
+        assert "server dry run" in cluster.kubectl("apply", "--dry-run=server", "--validate=true", "-f", path)

@@ -1,0 +1,126 @@
+"""The chart, installed, upgraded and rolled back by real Helm.
+
+The Go plugin's own image cannot be had here, so ours under another name stands in for it.
+"""
+
+import json
+
+import pytest
+
+from testbed.cluster import NODE, PATIENCE_SECONDS
+from testbed.driver import PROJECT
+from testbed.process import until
+from tests.e2e.conftest import PLUGIN_IMAGE, identify
+from tests.e2e.daemonsets import (
+    list_plugin_pods,
+    read_plugin_logs,
+    roll_out_and_run_a_pod,
+    wait_for_no_plugin,
+    wait_for_rollout,
+)
+
+CHART = PROJECT / "charts/ascend-device-plugin"
+GO_CHART = PROJECT / "tests/e2e/go-chart"
+NAMESPACE = "npu-system"
+GO_IMAGE = "--set-string=image.repository=localhost/earlier-plugin,image.tag=test"
+OUR_IMAGE = "--set-string=image.repository=localhost/ascend-device-plugin,image.tag=latest"
+FILTER_CHIP_7 = f"nodes: [{{name: {NODE}, filterDevices: {{index: [7]}}}}]"
+
+
+@pytest.fixture
+def helm(cluster):
+    """Runs a Helm command on the release `npu`, in a cluster that has nothing of daemonset.yaml."""
+
+    def run_helm(command, *arguments, **values):
+        options = [f"--namespace={NAMESPACE}"]
+        if values:
+            options.append("--values=-")
+        return cluster.helm(command, "npu", *arguments, *options, stdin=json.dumps(values))
+
+    cluster.kubectl("delete", "clusterrole,clusterrolebinding", "hami-ascend")
+    cluster.kubectl("delete", "runtimeclass", "ascend")
+    cluster.kubectl("delete", "daemonset", "-n", "kube-system", "hami-ascend-device-plugin")
+    if not cluster.api("GET", f"/api/v1/namespaces/{NAMESPACE}"):
+        cluster.kubectl("create", "namespace", NAMESPACE)
+    yield run_helm
+    run_helm("uninstall", "--ignore-not-found")
+    cluster.kubectl("delete", "runtimeclass", "ascend", "--ignore-not-found")
+    cluster.kubectl("delete", "configmap", "-n", NAMESPACE, "--ignore-not-found", "hami-scheduler-device")
+    wait_for_no_plugin(cluster)
+
+
+@pytest.fixture
+def labelled(cluster, images, helm):
+    cluster.kubectl("label", "node", NODE, "ascend=on")
+    yield
+    print(read_plugin_logs(cluster))
+    cluster.kubectl("label", "node", NODE, "ascend-")
+
+
+def read_config_maps(cluster):
+    """The UID and content of the plugin's two."""
+    found = cluster.api("GET", f"/api/v1/namespaces/{NAMESPACE}/configmaps")["items"]
+    ours = [item for item in found if item["metadata"]["name"].startswith("hami-")]
+    return {item["metadata"]["name"]: (item["metadata"]["uid"], item["data"]) for item in ours}
+
+
+def read_container(cluster):
+    (pod,) = list_plugin_pods(cluster)
+    return pod["spec"]["containers"][0]
+
+
+def test_release_in_another_namespace_serves_a_pod_and_leaves_what_others_use(cluster, helm, labelled):
+    hamis_config = f"--from-file=device-config.yaml={PROJECT}/config.yaml"
+    cluster.kubectl("create", "configmap", "-n", NAMESPACE, "hami-scheduler-device", hamis_config)
+    notes = helm("install", CHART, nodeConfig=FILTER_CHIP_7, dashboard={"enabled": True})
+    roll_out_and_run_a_pod(cluster, 0, NAMESPACE, devices=28)
+    assert "ok   config" in cluster.kubectl(*notes.split("kubectl")[-1].split())
+    cluster.driver.set(2, health=2)
+    until(lambda: cluster.events("ChipFenced"), PATIENCE_SECONDS, every=0.2)
+
+    helm("uninstall")
+    assert list(read_config_maps(cluster)) == ["hami-scheduler-device"]
+    assert "ascend" in cluster.kubectl("get", "runtimeclass")
+
+
+def test_standalone_release_serves_a_pod_and_leaves_a_runtime_class_that_is_there(cluster, helm, labelled):
+    api = "node.k8s.io/v1" if cluster.version >= (1, 20) else "node.k8s.io/v1beta1"
+    cluster.api("POST", f"/apis/{api}/runtimeclasses", {"metadata": {"name": "ascend"}, "handler": "theirs"})
+    helm("install", CHART, standalone=True)
+    wait_for_rollout(cluster, NAMESPACE)
+    until(lambda: cluster.allocatable("Ascend910") == 8, PATIENCE_SECONDS, every=0.1)
+    cluster.assign("job", cluster.ask(0, 1), lock=False, assigned=False)
+    assert len(cluster.read_env("job")["ASCEND_VISIBLE_DEVICES"].split(",")) == 2
+    assert "theirs" in cluster.kubectl("get", "runtimeclass")
+
+
+def test_upgrade_from_the_go_chart_and_rollback_keep_pods_and_config_maps(cluster, helm, labelled):
+    flags = ["--config_file", "/device-config.yaml", "--check_idle_vnpu_interval=0"]
+    helm("install", GO_CHART, GO_IMAGE, daemonSet={"args": flags}, nodeConfig=FILTER_CHIP_7)
+    first = roll_out_and_run_a_pod(cluster, 0, NAMESPACE)
+    config_maps = read_config_maps(cluster)
+    assert len(config_maps) == 2
+
+    helm("upgrade", CHART, "--reuse-values", OUR_IMAGE)
+    roll_out_and_run_a_pod(cluster, 1, NAMESPACE, devices=28)
+    assert read_container(cluster)["image"] == PLUGIN_IMAGE
+    assert "--check_idle_vnpu_interval=0" in read_container(cluster)["args"]
+    assert read_config_maps(cluster) == config_maps
+
+    helm("rollback")
+    roll_out_and_run_a_pod(cluster, 2, NAMESPACE)
+    assert read_container(cluster)["args"] == flags
+    assert read_config_maps(cluster) == config_maps
+    assert identify(cluster, "on-0") == first
+
+
+@pytest.mark.parametrize("values", ["--reset-then-reuse-values", "--reset-values"])
+def test_upgrade_without_the_go_charts_defaults_keeps_its_config_maps_too(cluster, helm, values):
+    helm("install", GO_CHART, GO_IMAGE, hamiVnpuCore={"enabled": True}, nodeConfig=FILTER_CHIP_7)
+    config_maps = read_config_maps(cluster)
+    assert len(config_maps) == 2
+    for _ in range(2):  # the second upgrade starts from what our chart rendered
+        helm("upgrade", CHART, values, OUR_IMAGE)
+        assert read_config_maps(cluster) == config_maps
+    helm("uninstall")
+    assert "ascend" in cluster.kubectl("get", "runtimeclass")
