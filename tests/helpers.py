@@ -1,4 +1,4 @@
-"""Shorthands for the tests of the pure core."""
+"""Shorthands for the tests, most of them for those of the pure core."""
 
 import time
 from pathlib import Path
@@ -9,32 +9,57 @@ from testbed.driver import PROJECT
 from testbed.scheduler import make_pod
 
 DATA = Path(__file__).parent / "data"
-HEALTHY, UNHEALTHY = ({"Healthy"}, True, 4), ({"Unhealthy"}, False, 0)  # Rig.offer of a 910B3
+HEALTHY = ({"Healthy"}, True, 4)  # Rig.offer of a 910B3
+UNHEALTHY = ({"Unhealthy"}, False, 0)
 
 
-def load_config(text=None, nodes="", node_name="npu-node-a"):
+def load_config(text=None, nodes="", node_name="npu-node-a", standalone=False):
     text = (PROJECT / "config.yaml").read_text() if text is None else text
-    vnpus = plugin.find_section(text, "devices.yaml", "vnpus", plugin.DEVICE_CONFIG_KEYS)
-    return plugin.parse_config(
-        vnpus, plugin.find_section(nodes, "nodes.yaml", "nodes", ["node-config.yaml"]), node_name
-    )
+    devices = None if standalone else plugin.find_document(text, "devices.yaml", "vnpus", ["device-config.yaml"])
+    return plugin.parse_config(devices, plugin.find_document(nodes, "nodes.yaml", "nodes", []), node_name)
 
 
 MODEL = plugin.choose_model(load_config(), ["910B3"])
 
 
-def chip(number, name="910B3", place=None):
-    return plugin.Chip(place or (number, 0), number, number, number, f"U{number}", name, f"{name}-Ascend-V1", "")
+def node_entry(text):
+    return f"nodes: [{{name: npu-node-a, {text}}}]"
 
 
-def view_of(chips, nodes=""):
-    config = load_config(nodes=nodes)
-    return plugin.build_view(config, plugin.choose_model(config, [chips[0].name]), [*map(plugin.Status, chips)])[0]
+def chip(number, name="910B3", per_card=1):
+    card_id, device_id = divmod(number, per_card)
+    return plugin.Chip(card_id, device_id, number, number, number, f"U{number}", name, f"{name}-Ascend-V1", "", None)
 
 
-def pod(name, *asks, assigned=True, **patch):
-    raw = merge_patch(make_pod(name, "npu-node-a", "Ascend910B3", asks, assigned=assigned), {"metadata": {"uid": name}})
-    return plugin.Pod(merge_patch(raw, patch))
+def snapshot_of(chips, config=None, library=plugin.SoftLibrary.QUOTA, cordon=""):
+    """A node whose chips are all healthy and, if the config asks for soft slicing, has this library."""
+    config = config or load_config()
+    model = plugin.choose_model(config, [plugin.get_model_name(config, chips[0].name)])
+    hardware = plugin.Hardware(tuple(chips), chips_down=0, driver_version="25.5.1", can_slice=True)
+    statuses = [plugin.ChipStatus(each, share=plugin.DeviceShare.ON) for each in chips]
+    library = library if config.settings.soft_slicing else None
+    return plugin.build_snapshot(config, model, hardware, statuses, library, cordon)
+
+
+def pod(name, *asks, assigned=True, hami="2.9", mode="", **patch):
+    """Its UID is its name."""
+    raw = make_pod(name, "npu-node-a", "Ascend910B3", asks, assigned=assigned, hami=hami, mode=mode)
+    return plugin.parse_pod(merge_patch(merge_patch(raw, {"metadata": {"uid": name}}), patch))
+
+
+def kubelet(*listed, checkpoint=None, minor=34):
+    """Each of `listed` is a pod's name, or its name and those of its containers that hold devices."""
+    pods = []
+    for entry in listed:
+        name, *containers = entry.split()
+        pods.append(plugin.ListedPod("default", name, dict.fromkeys(containers, ["id"])))
+    return plugin.KubeletState(checkpoint or {}, pods, minor)
+
+
+def plan(new_pod, snapshot, container=0):
+    """What one NPU container of a new pod gets."""
+    pending = plugin.PendingContainer(new_pod, new_pod.npu_containers(MODEL)[container], plugin.Stage.NEW, False)
+    return plugin.plan_allocation(pending, snapshot, has_runtime=True)
 
 
 def stays(condition, seconds):
