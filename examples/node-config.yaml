@@ -1,4 +1,5 @@
-# Per-node settings. Edits take effect without a restart. Drain a node before you hide a chip or lower its slots.
+# Per-node settings. Edits take effect without a restart. Drain a node before you filter a chip or lower vDeviceCount.
+# In standalone mode only filterDevices counts.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -8,10 +9,12 @@ data:
   node-config.yaml: |
     nodes:
     - name: npu-node-a
-      hami-vnpu-core: true  # an entry without this key means false
-      vDeviceCount: 10
+      hami-vnpu-core: true  # soft slices; the older form of hamiVnpuMode: hami-core
+      vDeviceCount: 10  # containers for each chip
     - name: npu-node-b
-      hami-vnpu-core: false
+      hamiVnpuMode: template
       filterDevices:
         index: [7]  # card IDs, as in npu-smi -i
         uuid: [D25BF66C-00C024B1-4F0DA293-82528485-104301E3]
+    - name: npu-infer-*  # a pattern
+      hamiVnpuMode: hami-core

@@ -25,6 +25,19 @@ data:
       - {name: vir04, memory: 4369, aiCore: 4}
       - {name: vir08, memory: 8738, aiCore: 8}
       - {name: vir16, memory: 17476, aiCore: 16}
+    - chipName: 910ProB
+      commonWord: Ascend910ProB
+      resourceName: huawei.com/Ascend910ProB
+      resourceMemoryName: huawei.com/Ascend910ProB-memory
+      resourceCoreName: huawei.com/Ascend910ProB-core
+      memoryAllocatable: 32768
+      memoryCapacity: 32768
+      aiCore: 30
+      templates:
+      - {name: vir02, memory: 2184, aiCore: 2}
+      - {name: vir04, memory: 4369, aiCore: 4}
+      - {name: vir08, memory: 8738, aiCore: 8}
+      - {name: vir16, memory: 17476, aiCore: 16}
     - chipName: 910B2
       commonWord: Ascend910B2
       resourceName: huawei.com/Ascend910B2
@@ -99,3 +112,9 @@ data:
       templates:
       - {name: vir05_1c_16g, memory: 16384, aiCore: 5, aiCPU: 1}
       - {name: vir10_3c_32g, memory: 32768, aiCore: 10, aiCPU: 3}
+    - chipName: Ascend950DT  # whole chips only
+      commonWord: Ascend950DT
+      resourceName: huawei.com/Ascend950DT
+      memoryAllocatable: 98304
+      memoryCapacity: 98304
+      aiCore: 32

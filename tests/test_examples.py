@@ -1,0 +1,78 @@
+"""The manifests, the examples and the chart agree with each other and with the program."""
+
+import configparser
+import re
+import shlex
+
+import pytest
+import yaml
+
+from ascend_device_plugin import __version__
+from testbed.driver import PROJECT
+from testbed.process import until
+
+EVENTS = {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]}
+
+
+def read_objects(name):
+    documents = yaml.safe_load_all((PROJECT / name).read_text())
+    return {(document["kind"], document["metadata"]["name"]): document for document in documents}
+
+
+def read_pod_labels(manifest):
+    (daemonset,) = [item for item in read_objects(manifest).values() if item["kind"] == "DaemonSet"]
+    return daemonset["spec"]["template"]["metadata"]["labels"]
+
+
+def test_chart_has_the_programs_version():
+    chart = yaml.safe_load((PROJECT / "charts/ascend-device-plugin/Chart.yaml").read_text())
+    assert (chart["version"], chart["appVersion"]) == (__version__, f"v{__version__}")
+
+
+def test_manifest_adds_only_the_events_role_to_the_go_plugins_permissions():
+    ours = read_objects("daemonset.yaml")
+    role = ("ClusterRole", "hami-ascend")
+    assert ours[role]["rules"] == read_objects("tests/e2e/go-plugin.yaml")[role]["rules"]
+    events = read_objects("examples/events-role.yaml")
+    assert events == {key: item for key, item in ours.items() if key[1] == "hami-ascend-events"}
+    assert events["ClusterRole", "hami-ascend-events"]["rules"] == [EVENTS]
+
+
+def test_standalone_manifest_grants_nothing_on_pods():
+    role = read_objects("daemonset-standalone.yaml")["ClusterRole", "ascend-device-plugin-standalone"]
+    assert role["rules"] == [{"apiGroups": [""], "resources": ["nodes"], "verbs": ["get", "patch"]}, EVENTS]
+
+
+def test_the_two_manifests_share_no_object():
+    assert read_objects("daemonset.yaml").keys().isdisjoint(read_objects("daemonset-standalone.yaml"))
+
+
+@pytest.mark.parametrize("manifest", ["daemonset.yaml", "daemonset-standalone.yaml"])
+def test_service_monitor_reaches_the_pods_through_one_service(manifest):
+    (monitor,) = read_objects("examples/metrics-servicemonitor.yaml").values()
+    services = read_objects("examples/metrics-service.yaml").values()
+    (service,) = [item for item in services if item["spec"]["selector"].items() <= read_pod_labels(manifest).items()]
+    assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+
+
+@pytest.mark.parametrize(("node", "devices"), [("npu-node-a", 80), ("npu-node-b", 28), ("npu-infer-3", 80)])
+def test_node_config_example_does_what_it_says(make_rig, node, devices):
+    rig = make_rig()
+    rig.enable_soft_slicing()
+    rig.launch_plugin(f"--node_name={node}", f"--node_config_file={PROJECT}/examples/node-config.yaml")
+    assert len(until(lambda: rig.kubelet.devices)) == devices
+
+
+def test_systemd_unit_serves_a_pod_with_the_settings_that_it_suggests(rig):
+    text = (PROJECT / "examples/ascend-device-plugin.service").read_text()
+    unit = configparser.ConfigParser(interpolation=None)
+    unit.read_string(text)
+    variables = dict(setting.split("=", 1) for setting in shlex.split(unit["Service"]["Environment"]))
+    variables.update(re.findall(r"^#   (\w+)=(.*)", text, re.MULTILINE))
+    command = re.sub(r"\$(\w+)", lambda match: variables[match[1]], unit["Service"]["ExecStart"])
+    command = command.replace("/data/kubelet", str(rig.kubelet.directory.parent))
+    command = command.replace("/etc/ascend-device-plugin", str(rig.directory))
+    rig.environment["KUBECONFIG"] = str(rig.directory / "no-kubeconfig")
+    rig.start_plugin(*command.split()[1:])
+    (env,) = rig.run_pod("job", rig.ask(0))
+    assert env["ASCEND_VISIBLE_DEVICES"].isdigit()
