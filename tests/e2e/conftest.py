@@ -1,5 +1,7 @@
 """One real cluster for all of these tests. Its NPUs are simulated."""
 
+import os
+import stat
 import time
 from pathlib import Path
 
@@ -48,14 +50,27 @@ def cluster(whole_cluster):
     assert "Traceback" not in logs
 
 
+@pytest.fixture
+def device_nodes():
+    """Those of a 16-chip node. Each is /dev/null under another name."""
+    names = ["davinci_manager", "hisi_hdc", *(f"davinci{physical_id}" for physical_id in range(16))]
+    missing = [Path("/dev", name) for name in names if not Path("/dev", name).exists()]
+    for path in missing:
+        os.mknod(path, stat.S_IFCHR | 0o666, os.stat("/dev/null").st_rdev)
+    yield
+    for path in missing:
+        path.unlink()
+
+
 def serve(cluster, *flags, **options):
     return cluster.start_plugin(*flags, **options)
 
 
 def identify(cluster, name):
-    """What changes if a pod's containers are disturbed."""
+    """What changes if a pod's containers are disturbed. Readiness is left out: a kubelet restart alone flips it."""
     status = cluster.pod(name)["status"]
-    return status["phase"], [(c["containerID"], c["restartCount"], c["ready"]) for c in status["containerStatuses"]]
+    containers = status.get("containerStatuses", [])
+    return status["phase"], [(c["containerID"], c["restartCount"], "running" in c["state"]) for c in containers]
 
 
 def assert_right(cluster, name, *asks):

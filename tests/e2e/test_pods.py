@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import stat
 from pathlib import Path
 
 from testbed.cluster import METRICS_URL
@@ -55,9 +54,7 @@ def test_limit_of_two_is_read_as_two_however_it_is_spelled(cluster):
         assert_right(cluster, f"job-{number}", ask)
 
 
-def test_without_the_ascend_runtime_a_pod_sees_only_its_own_chips_node(cluster):
-    for name in ["davinci_manager", "hisi_hdc", *(f"davinci{n}" for n in range(8))]:
-        os.mknod(f"/dev/{name}", stat.S_IFCHR | 0o666, os.stat("/dev/null").st_rdev)
+def test_without_the_ascend_runtime_a_pod_sees_only_its_own_chips_node(cluster, device_nodes):
     cluster.start_plugin("--pass_device_specs")
     cluster.assign("whole", cluster.ask(5))
     assert cluster.read_env("whole") == {"ASCEND_VISIBLE_DEVICES": "5"}
