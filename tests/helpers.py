@@ -58,7 +58,7 @@ def kubelet(*listed, checkpoint=None, minor=34):
 
 def plan(new_pod, snapshot, container=0):
     """What one NPU container of a new pod gets."""
-    pending = plugin.PendingContainer(new_pod, new_pod.npu_containers(MODEL)[container], plugin.Stage.NEW, False)
+    pending = plugin.PendingContainer(new_pod, new_pod.npu_containers(MODEL)[container], plugin.CallReason.NEW, False)
     return plugin.plan_allocation(pending, snapshot, has_runtime=True)
 
 

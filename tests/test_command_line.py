@@ -1,9 +1,11 @@
 """Flags, config files on disk, and failures at start."""
 
+import ast
 import re
 import shutil
+import subprocess
+import sys
 import textwrap
-from types import SimpleNamespace
 
 import pytest
 
@@ -22,6 +24,7 @@ SAVED = {
     "utf-16-no-bom": COMMENTED.encode("utf-16-le"),
     "cp1252": ("# caf\xe9\n" + CLEAN).encode("cp1252"),
     "full-width": CLEAN.replace(": ", "：").replace("  ", "\xa0\xa0").encode(),
+    "full-width-gbk": COMMENTED.replace(": ", "：").replace(", ", "，").replace("65536", "６５５３６").encode("gbk"),
     "wide-colon-in-text": ("note: see\uff1a \u201cthe wiki\u201d\n" + CLEAN).encode(),
     "upper-keys": re.sub(r"\w+:", lambda key: key[0].upper(), CLEAN).encode(),
     "quoted-numbers": re.sub(r": (\d+)\b", r': "\1"', CLEAN).encode(),
@@ -31,7 +34,7 @@ SAVED = {
 
 
 def read_models(path):
-    return plugin.read_config(SimpleNamespace(config_file=str(path), node_config_file="", node_name="n")).models
+    return plugin.parse_models(plugin.read_device_config(str(path))["vnpus"])
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -72,12 +75,38 @@ def test_go_plugins_flags_are_accepted_and_the_driver_is_found_without_a_library
         ("--config", 2, "unknown flag --config; see --help"),
         ("--config_file", 2, "--config_file needs a value"),
         ("--v=high", 2, "--v needs a whole number"),
+        ("--check=maybe", 2, "--check needs true or false"),
+        ("--ignore_fault_codes 8107860G", 2, "--ignore_fault_codes needs fault codes in hex"),
+        ("--idle_vnpu_cleanup_grace_period=600", 2, "needs a duration such as 90s"),
+        ("--standalone --config_file x", 2, "--standalone takes no --config_file"),
         ("--config_file x --metrics_address :99999", 2, "must be [host]:port, or off"),
     ],
 )
 def test_exit_code_and_message(capsys, arguments, code, output):
     assert plugin.main(arguments.split()) == code
     assert output in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("1h30m", 5400), ("1.5m", 90), ("0", 0), ("-1m", -60)])
+def test_durations_are_read_as_in_go(text, seconds):
+    assert plugin.parse_duration(text) == seconds
+
+
+def run_python(program):
+    return subprocess.run([sys.executable, "-c", program], cwd=PROJECT, env={}, capture_output=True, text=True)
+
+
+def test_old_python_is_named_in_one_line():
+    ast.parse((PROJECT / "ascend_device_plugin.py").read_text(), feature_version=(3, 7))  # or it would not get that far
+    result = run_python("import sys; sys.version_info = (3, 8, 18); import ascend_device_plugin")
+    assert result.returncode == 1
+    assert re.fullmatch("ascend-device-plugin needs Python 3.9 or later.*\n", result.stderr)
+
+
+def test_grpcs_variables_are_set_before_it_is_imported():
+    watch = "lambda event, args: event == 'import' and args[0] == 'grpc' and print(*sorted(os.environ))"
+    result = run_python(f"import os, sys; sys.addaudithook({watch}); import ascend_device_plugin")
+    assert {"GRPC_ENABLE_FORK_SUPPORT", "GRPC_VERBOSITY"} <= set(result.stdout.split())
 
 
 def test_words_after_the_flags_are_ignored_as_in_go_but_named(capsys):
@@ -93,13 +122,12 @@ def remove_driver(rig):
     ("spoil", "complaint"),
     [
         (remove_driver, "cannot load libdcmi.so.* looked in .*/usr/local/Ascend/driver/lib64/driver.* make demo"),
-        (lambda rig: rig.driver.set_driver(fail_init=-8255), "Ascend 950"),
         (lambda rig: [rig.driver.set(n, name="910B1") for n in range(8)], "config.yaml: .*'910B1'.*configured: 910A"),
         (lambda rig: rig.config_file.unlink(), "config.yaml: No such file or directory; check the path"),
         (lambda rig: rig.config_file.write_bytes(bytes(range(256))), "config.yaml: .*not valid YAML"),
         (lambda rig: rig.kubeconfig.unlink(), "no credentials in .*; set KUBECONFIG"),
     ],
-    ids=["no-driver", "950", "unknown-chip", "no-config", "binary-config", "no-credentials"],
+    ids=["no-driver", "unknown-chip", "no-config", "binary-config", "no-credentials"],
 )
 def test_failure_at_start_is_one_line(rig, spoil, complaint):
     spoil(rig)

@@ -1,97 +1,225 @@
-"""Seeded property-based tests of the parsers and of the vNPU sweep."""
+"""Seeded property-based tests of the parsers, the allocation rules and the clean-up of vNPUs.
 
+Input is mostly valid, with a few faults planted in it, so that most cases get as far as the rule under test.
+"""
+
+import itertools
 import json
 import random
 import re
-from contextlib import suppress
+from collections import Counter
 
-import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ascend_device_plugin as plugin
 from testbed.scheduler import Ask
-from tests.helpers import MODEL, chip, load_config, pod, view_of
+from tests.helpers import MODEL, chip, kubelet, load_config, node_entry, plan, pod, snapshot_of
 
 TEMPLATES = ["vir05_1c_16g", "vir10_3c_32g"]
-KEYS = ["configs", "chipName", "commonWord", "resourceName", "memoryAllocatable", "templates", "memory", "temp", "core"]
-KEYS += ["hamiVnpuCore", "name", "vDeviceCount", "filterDevices", "index", "uuid", "deviceCoreScaling", "UUID"]
-SMALL_CONFIG = "vnpus: [{chipName: X, commonWord: W, resourceName: a.io/W, memoryAllocatable: 1}]"
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=6) | st.just("npu-node-a")
-TREES = st.recursive(SCALARS, lambda t: st.lists(t, max_size=3) | st.dictionaries(st.sampled_from(KEYS), t, max_size=4))
-UUIDS = st.lists(st.sampled_from(["U0", "U1", "U2"]), unique=True)
-ASKS = st.tuples(UUIDS, st.sampled_from(["", *TEMPLATES])).map(lambda fields: Ask(*fields))
+CHIPS = [chip(n) for n in range(3)]
+TEMPLATE_NODE = snapshot_of(CHIPS)
+SOFT_NODE = snapshot_of(CHIPS, load_config(nodes=node_entry("hami-vnpu-core: true")))
+ODD_VALUES = [None, True, -1, 0, 3.5, 2**40, "", "x y", "16Gi", "\0", [], [1], {}, {"a": 1}]
+CASES = 300
 
 
-@given(TREES, TREES, st.text("[]{}:,-&*!|>'\"#? \n\tab1\0", max_size=30))
-def test_any_config_is_accepted_or_refused_in_one_line(vnpus, nodes, noise):
-    for texts in [(yaml.dump({"vnpus": vnpus}), ""), (SMALL_CONFIG, yaml.dump({"nodes": nodes})), (noise, "")]:
+def spoil(tree, chance):
+    """Replace one value, at any depth, with an odd one."""
+    key = chance.choice(list(tree) if isinstance(tree, dict) else range(len(tree)))
+    if isinstance(tree[key], (dict, list)) and tree[key] and chance.random() < 0.9:
+        spoil(tree[key], chance)
+    else:
+        tree[key] = chance.choice(ODD_VALUES)
+
+
+def make_configs(chance):
+    entries = [
+        {
+            "chipName": name,
+            "commonWord": f"Ascend{name}",
+            "resourceName": f"huawei.com/Ascend{name}",
+            "memoryAllocatable": 65536,
+            "aiCore": 20,
+            "templates": [{"name": "vir01", "memory": 16384}],
+        }
+        for name in ("910B3", "910B4")
+    ]
+    nodes = [{"name": name, "vDeviceCount": 6, "filterDevices": {"index": [1]}} for name in ("npu-node-a", "other")]
+    vnpus = chance.choice([entries, {"hamiVnpuCore": False, "deviceCoreScaling": 1, "configs": entries}])
+    return [{"vnpus": vnpus}, {"nodes": nodes}]
+
+
+def test_config_with_an_odd_value_is_refused_in_one_line_or_keeps_its_filter_or_says_why_not():
+    chance = random.Random(1)
+    accepted = 0
+    for _ in range(CASES):
+        devices, nodes = make_configs(chance)
+        spoil(chance.choice([devices, nodes]), chance)
         try:
-            assert load_config(*texts).models
+            config = load_config(yaml.dump(devices), yaml.dump(nodes))
+            snapshot = snapshot_of(CHIPS, config)
         except plugin.PluginError as error:
             assert re.fullmatch(r"(devices|nodes)\.yaml: .+", str(error))
+            continue
+        accepted += 1
+        assert (snapshot.model.chip_name, snapshot.containers_per_chip >= 1) == ("910B3", True)
+        if "{'name': 'npu-node-a', 'vDeviceCount': 6, 'filterDevices': {'index': [1]}}" in str(nodes):
+            assert ([status.chip.uuid for status in snapshot.filtered], snapshot.containers_per_chip) == (["U1"], 6)
+    assert accepted > CASES / 2
+
+
+@given(st.text("[]{}:,-&*!|>'\"#?%<= \n\tab1\0", max_size=30))
+def test_noise_is_refused_in_one_line(noise):
+    try:
+        load_config(noise)
+    except plugin.PluginError as error:
+        assert re.fullmatch(r"devices\.yaml: .+", str(error))
+    else:
+        raise AssertionError("noise was taken for a config")
 
 
 @given(st.integers(1, 1000), st.integers(1, 2**20), st.randoms(use_true_random=False))
-def test_spelling_does_not_change_a_config(slots, smallest, chance):
+def test_spelling_does_not_change_a_config(containers, smallest, chance):
     def spell(key, value):
         forms = [value, f'"{value}"', *([hex(value), f"{value}.0", f"{value:_}"] if isinstance(value, int) else [])]
-        return f"{chance.choice([key, key.lower(), key.upper()])}: {chance.choice(forms)}"
+        return chance.choice([key, key.lower(), key.upper()]) + chance.choice([": ", "："]) + str(chance.choice(forms))
 
-    fields = {"chipName": "X", "commonWord": "W", "resourceName": "a.io/W", "memoryAllocatable": slots * smallest}
+    memory = containers * smallest
+    fields = {"chipName": "X", "commonWord": "W", "resourceName": "a.io/W", "memoryAllocatable": memory}
     sizes = chance.sample([smallest, smallest + 1, 2 * smallest], 3)
     parts = [spell(*field) for field in fields.items()]
     parts.append(f"templates: [{', '.join('{' + spell('memory', size) + '}' for size in sizes)}]")
     chance.shuffle(parts)
     shape = chance.choice(["vnpus: [{%s}]", "vnpus:\n  configs:\n  - {%s}"])
-    model = load_config(shape % ", ".join(parts)).models[0]
-    assert (model.memory_mib, model.slots) == (slots * smallest, slots)
+    model = load_config(shape % chance.choice([", ", "，"]).join(parts)).models[0]
+    assert (model.memory_mib, model.containers_per_chip) == (memory, containers)
 
 
-@given(st.lists(ASKS, max_size=5), st.sampled_from(["", ";", ",,0,0:;"]))
-def test_each_container_gets_its_own_booking_however_empty_slots_are_written(asks, empty_slot):
-    slots = [
-        "".join(f"{uuid},Ascend910B3,1,0:" for uuid in ask.uuids) + ";" if ask.uuids else empty_slot for ask in asks
-    ]
+UUIDS = st.sampled_from(["U0", "U1", "U2"])
+WHOLE_CHIPS = st.lists(UUIDS, unique=True).map(Ask)
+ONE_TEMPLATE = st.tuples(UUIDS, st.sampled_from(TEMPLATES)).map(lambda pair: Ask([pair[0]], pair[1]))
+
+
+@given(st.lists(WHOLE_CHIPS | ONE_TEMPLATE, min_size=1, max_size=5), st.sampled_from(["", ";", ",,0,0:;"]))
+def test_each_container_gets_its_own_assignment_however_empty_groups_are_written(asks, empty_group):
+    allocated = ""
     details = []
     for ask in asks:
+        allocated += "".join(f"{uuid},Ascend910B3,65536,0:" for uuid in ask.uuids) + ";" if ask.uuids else empty_group
         details += [{"UUID": uuid, "temp": ask.template} for uuid in ask.uuids]
-        details += [{"temp": "vir01"}] if not ask.uuids and "," in empty_slot else []
-    annotations = {f"hami.io/Ascend910B3-devices-{kind}": "".join(slots) for kind in ("allocated", "to-allocate")}
-    annotations["huawei.com/Ascend910B3"] = json.dumps(details)
-    view = view_of([chip(n) for n in range(3)])
+        if not ask.uuids and "," in empty_group:
+            details.append({"temp": "vir01"})
+    annotations = {"hami.io/Ascend910B3-devices-allocated": allocated, "huawei.com/Ascend910B3": json.dumps(details)}
+    pods = [pod("a", *asks, metadata={"annotations": annotations})]
+    served = {}
+    state = kubelet("a", checkpoint={"a": served})
     for ask in (ask for ask in asks if ask.uuids):
-        turn = plugin.find_turn([pod("a", *asks, metadata={"annotations": annotations})], None, MODEL, len(ask.uuids))
-        grant, changes = plugin.plan_allocation(turn, view, False)
-        assert grant.env["ASCEND_VISIBLE_DEVICES"] == ",".join(uuid[1] for uuid in ask.uuids)
-        assert grant.env.get("ASCEND_VNPU_SPECS", "") == ask.template
-        annotations |= changes
-    with pytest.raises(plugin.Refusal):
-        plugin.find_turn([pod("a", *asks, metadata={"annotations": annotations})], None, MODEL, 1)
+        [pending] = plugin.list_candidates(pods, MODEL, len(ask.uuids), state, [])
+        env = plugin.plan_allocation(pending, TEMPLATE_NODE, has_runtime=True).env
+        assert env["ASCEND_VISIBLE_DEVICES"] == ",".join(uuid[1] for uuid in ask.uuids)
+        assert env.get("ASCEND_VNPU_SPECS", "") == ask.template
+        served[pending.container.name] = env
+    assert plugin.list_candidates(pods, MODEL, 1, state, []) == []
 
 
-@given(st.text("U0,:;1Ascend9B3", max_size=30) | st.just("U0,Ascend910B3,1,0:;"), TREES)
-def test_any_annotation_is_refused_or_grants_the_chip_that_it_names(slots, tree):
-    for details in (tree, [{"UUID": "U0", **tree}] if isinstance(tree, dict) else [tree]):
-        annotations = {"hami.io/Ascend910B3-devices-allocated": slots, "huawei.com/Ascend910B3": json.dumps(details)}
-        turn = plugin.Turn(pod("a", Ask(["U1"]), metadata={"annotations": annotations}), 0)
-        with suppress(plugin.Refusal):
-            assert plugin.plan_allocation(turn, view_of([chip(0), chip(1)]), False)[0].physical_ids == (0,)
-            assert "U0,Ascend910B3," in slots
+def test_annotation_with_an_odd_value_is_refused_or_gives_the_chip_that_it_names():
+    chance = random.Random(1)
+    served = 0
+    for _ in range(CASES):
+        uuid = chance.choice(["U0", "U1"])
+        fields = [uuid, "Ascend910B3", 16384, 0]
+        details = [{"UUID": uuid, "temp": TEMPLATES[0], "memory": 16384, "unknown": 1}]
+        if chance.random() < 0.6:
+            spoil(chance.choice([fields, details]), chance)
+        annotations = {
+            "hami.io/Ascend910B3-devices-allocated": ",".join(map(str, fields)) + ":;",
+            "huawei.com/Ascend910B3": json.dumps(details),
+        }
+        try:
+            env = plan(pod("a", Ask(["U2"]), metadata={"annotations": annotations}), TEMPLATE_NODE).env
+        except plugin.AllocationError:
+            continue
+        served += 1
+        assert env == {"ASCEND_VISIBLE_DEVICES": uuid[1], "ASCEND_VNPU_SPECS": details[0]["temp"]}
+    assert served > CASES / 2
+
+
+def test_container_gets_a_whole_chip_only_if_a_whole_chip_was_assigned():
+    """For every scheduler, mode, size and kind of node."""
+    sizes = [{}, {"template": TEMPLATES[0]}, {"quota_mib": 4096}, {"quota_mib": 65535}, {"quota_mib": 65536}]
+    modes = ["", "hami-core", "hamiCore", "template", "enpu", " UBS-virt", "other"]
+    nodes = [TEMPLATE_NODE, SOFT_NODE]
+    outcomes = Counter()
+    for hami, mode, size, cores, uuids, node in itertools.product(
+        ["2.9", "2.10", "2.11"], modes, sizes, [0, 30], [["U0"], ["U0", "U1"]], nodes
+    ):
+        ask = Ask(uuids, cores=cores, **size)
+        assigned_mib = 16384 if ask.template else ask.quota_mib or 65536
+        mode_patch = {"annotations": {"huawei.com/vnpu-mode": mode or None}}
+        try:
+            env = plan(pod("a", ask, hami=hami, metadata=mode_patch), node).env
+        except plugin.AllocationError as error:
+            assert error.outcome.value == "unsupported"
+            outcomes["refused"] += 1
+            continue
+        assert mode not in ("enpu", " UBS-virt")
+        if "NPU_MEM_QUOTA" in env:
+            assert (node, env["NPU_MEM_QUOTA"], env.get("NPU_PRIORITY", "0")) == (
+                SOFT_NODE,
+                str(assigned_mib),
+                str(cores),
+            )
+            outcomes["soft"] += 1
+        elif "ASCEND_VNPU_SPECS" in env:
+            assert (env["ASCEND_VNPU_SPECS"], len(uuids)) == (ask.template, 1)
+            outcomes["template"] += 1
+        else:
+            assert (assigned_mib, cores) == (65536, 0)
+            outcomes["whole"] += 1
+    assert min(outcomes[kind] for kind in ("refused", "soft", "template", "whole")) > 40
+
+
+@given(st.sampled_from([2, 4, 8]), st.sets(st.integers(0, 15), min_size=1), st.data())
+def test_no_group_is_split_while_a_whole_one_would_do(group_size, free_chips, data):
+    size = data.draw(st.integers(1, len(free_chips)))
+    groups = {f"npu-{n}": n // group_size for n in range(16)}
+    available = [f"npu-{n}" for n in free_chips]
+    chosen = plugin.prefer_close_devices(groups, available, [], size)
+    assert len(set(chosen) & set(available)) == len(chosen) == size
+
+    free = Counter(groups[device_id] for device_id in available)
+    used = {groups[device_id] for device_id in chosen}
+    assert sum(count for _, count in free.most_common(len(used) - 1)) < size  # fewer groups would not have done
+    if len(used) == 1:  # and it is the fullest one that has room
+        assert free[used.pop()] == min(count for count in free.values() if count >= size)
+
+
+@given(st.sets(st.integers(0, 7), min_size=2), st.data())
+def test_required_device_is_kept_and_joined_by_its_neighbor(free_chips, data):
+    required = data.draw(st.sampled_from(sorted(free_chips)))
+    groups = {str(n): n // 2 for n in range(8)}
+    first, second = plugin.prefer_close_devices(groups, [str(n) for n in free_chips], [str(required)], 2)
+    neighbor = required ^ 1
+    assert int(first) == required
+    assert int(second) in ({neighbor} if neighbor in free_chips else free_chips - {required})
 
 
 class World:
     """Pods and vNPUs as the runtime makes them. The API server learns of a container's state late."""
 
     def __init__(self, chance):
-        self.chance, self.pods, self.vnpus, self.count = chance, {}, {}, 0
+        self.chance = chance
+        self.pods = {}
+        self.vnpus = {}
+        self.count = 0
 
     def start(self, name):
         state = self.pods[name]
         number = int(state["ask"].uuids[0][1])
-        vnpu_id = min(set(range(100 + 16 * number, 200 + 16 * number)) - {v.vnpu_id for v in self.vnpus})
-        self.vnpus[plugin.Vnpu(chip(number), vnpu_id, state["ask"].template, False)] = name
+        vnpu_id = min(set(range(100 + 16 * number, 200 + 16 * number)) - {vnpu.vnpu_id for vnpu in self.vnpus})
+        self.vnpus[plugin.Vnpu(chip(number), vnpu_id, state["ask"].template, unbound=True)] = name
         state["real"] = "running"
 
     def end(self, name, real):
@@ -105,9 +233,8 @@ class World:
         name = self.chance.choice([None, *self.pods])
         if name is None:
             self.count += 1
-            ask = Ask(
-                [self.chance.choice(["U0", "U1"])], self.chance.choice(TEMPLATES), init=self.chance.random() < 0.3
-            )
+            uuid = self.chance.choice(["U0", "U1"])
+            ask = Ask([uuid], self.chance.choice(TEMPLATES), init=self.chance.random() < 0.3)
             real = self.chance.choice(["ContainerCreating", "ImagePullBackOff"])
             self.pods[f"p{self.count}"] = {"ask": ask, "real": real, "restarts": 0, "shown": None}
         elif self.chance.random() < 0.25:
@@ -131,18 +258,19 @@ class World:
 
 
 @given(st.integers())
-def test_sweeps_destroy_no_owned_vnpu_and_every_unambiguous_leak(seed):
-    world, suspects = World(random.Random(seed)), set()
+def test_clean_up_destroys_no_owned_vnpu_and_every_unambiguous_leak(seed):
+    world = World(random.Random(seed))
+    suspects = set()
     for moves in [world.chance.randrange(3) for _ in range(12)] + [0, 0]:
-        # Between two sweeps the API server catches up at least once, but it may be behind at either.
+        # Between two passes the API server catches up at least once, but it may be behind at either.
         for _ in range(moves):
             world.step()
         world.sync()
         for _ in range(moves):
             world.step()
-        leaks, _ = plugin.find_leaks(list(world.vnpus), list(world.listed()), {}, MODEL)
-        for vnpu, _ in leaks & suspects:
-            assert world.vnpus.pop(vnpu) is None
-        suspects = leaks - suspects
+        leaks, _ = plugin.find_leaks(list(world.vnpus), list(world.listed()), kubelet(), TEMPLATE_NODE)
+        for leak in suspects.intersection(leaks):
+            assert world.vnpus.pop(leak.vnpu) is None
+        suspects = set(leaks) - suspects
     live = [state["ask"] for state in world.pods.values() if state["real"] in ("running", "ContainerCreating")]
-    assert {(v.chip.uuid, v.template) for v in world.vnpus} <= {(ask.uuids[0], ask.template) for ask in live}
+    assert {(vnpu.chip.uuid, vnpu.template) for vnpu in world.vnpus} <= {(ask.uuids[0], ask.template) for ask in live}
