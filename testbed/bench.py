@@ -135,7 +135,7 @@ def main() -> None:
     kubernetes = cluster.node()["status"]["nodeInfo"]["kubeletVersion"]
     print(f"Python {sys.version.split()[0]}, Kubernetes {kubernetes}, {os.cpu_count()} cores, {os.uname().machine}")
     print("The NPUs are simulated: 8 chips, and 16 in standalone mode. docs/performance.md has the targets.\n")
-    cluster.kubectl("apply", "-f", PROJECT / "daemonset.yaml")
+    cluster.apply_manifest(PROJECT / "daemonset.yaml")
     cluster.driver.plug_in(PRESETS["910B"])
     if "burst" in parts:
         time_burst(cluster, counts.burst_pods)

@@ -131,10 +131,10 @@ class CallTimer:
         floor_ms = []
         for _ in range(rounds):
             device_ids = self._kubelet.prefer(2, self._kubelet.healthy())
+            floor_ms.append(time_ms(get_options))  # not just after Allocate, whose log line would slow it
             self._kubelet.allocate(device_ids)
             prefer_ms.append(1000 * self._kubelet.prefer_seconds)
             allocate_ms.append(1000 * self._kubelet.allocate_seconds)
-            floor_ms.append(time_ms(get_options))
         show(" ".join(["Allocate of 2 chips, --standalone", *flags]), allocate_ms, floor_ms)
         print(f"  GetPreferredAllocation: {median(prefer_ms):.2f} ms")
 

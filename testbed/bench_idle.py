@@ -12,6 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from statistics import median
 
+from ascend_device_plugin import ROUTINE_SEARCH_SECONDS, URGENT_SEARCH_SECONDS
 from testbed.bench_calls import IMPORTS, time_ms
 from testbed.cluster import METRICS_URL, Cluster
 from testbed.process import Process, until
@@ -20,9 +21,6 @@ from testbed.scheduler import Json
 
 IDLE_SERVER = f"{IMPORTS}, concurrent.futures as f; s = grpc.server(f.ThreadPoolExecutor()); s.start(); time.sleep(1e6)"
 SCRAPE_SECONDS = 15
-# How often the daemon starts a child to look for more chips: in its first ten minutes, and afterwards.
-EARLY_SEARCH_SECONDS = 60
-LATE_SEARCH_SECONDS = 540
 
 
 class ChildWatcher:
@@ -50,8 +48,8 @@ class ChildWatcher:
         cpu_seconds = (self._read_cpu_seconds() - self._cpu_seconds_before) / count
         peak_mib = max(self._peak_mib_by_pid.values())
         print(f"  {count} children looked for more chips: each {cpu_seconds:.2f} s of CPU, up to {peak_mib:.1f} MiB")
-        early = own_cpu_percent + 100 * cpu_seconds / EARLY_SEARCH_SECONDS
-        late = own_cpu_percent + 100 * cpu_seconds / LATE_SEARCH_SECONDS
+        early = own_cpu_percent + 100 * cpu_seconds / URGENT_SEARCH_SECONDS
+        late = own_cpu_percent + 100 * cpu_seconds / ROUTINE_SEARCH_SECONDS
         print(f"  plugin with its children: {late:.2f}% of a core, and {early:.2f}% in its first ten minutes")
 
     def _list_children(self) -> list[str]:
