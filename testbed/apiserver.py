@@ -82,8 +82,8 @@ def json_patch(target: Json, steps: list[Json]) -> Json:
     return result
 
 
-def matches(pod: Json, field_selector: str) -> bool:
-    for part, field, operator, value in re.findall(r"(\w+)\.(\w+)(!=|==?)([^,]*)", field_selector):
+def matches(pod: Json, selector_terms: list[tuple[str, str, str, str]]) -> bool:
+    for part, field, operator, value in selector_terms:
         equal = pod.get(part, {}).get(field, "") == value
         wanted = operator != "!="
         if equal != wanted:
@@ -233,7 +233,8 @@ class ApiServer:
             raise Rejected(400, "specifying resource version is not allowed when using continue")
         objects = self.stale_cache if cached and self.stale_cache else self.objects
         paths = sorted(path for path in objects if "/pods/" in path and path > query.get("continue", ""))
-        paths = [path for path in paths if matches(objects[path], query["fieldSelector"])]
+        terms = re.findall(r"(\w+)\.(\w+)(!=|==?)([^,]*)", query["fieldSelector"])
+        paths = [path for path in paths if matches(objects[path], terms)]
         metadata = {"resourceVersion": str(self._version)}
         limit = int(query.get("limit", 0))
         if not cached and 0 < limit < len(paths):

@@ -104,7 +104,7 @@ class Rig:
         """Run the daemon with other values of its module's constants, to shorten a long timer."""
         lines = ["import ascend_device_plugin as plugin"]
         for name, value in constants.items():
-            lines += [f"assert hasattr(plugin, {name!r})", f"plugin.{name} = {value}"]
+            lines += [f"plugin.{name}", f"plugin.{name} = {value}"]  # the first fails if there is no such constant
         self.command = [sys.executable, "-c", "\n".join([*lines, "plugin.run()"])]
 
     def launch_plugin(self, *flags: str) -> Process:

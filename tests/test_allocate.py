@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 
 import grpc
 import pytest
@@ -40,7 +41,7 @@ def test_pods_that_arrive_together_get_their_own_slices(make_rig, version):
         if name in expected:
             assert envs_of(rig.admit(pod)) == [expected[name]]
         else:
-            with pytest.raises(AdmissionError, match=f"pod default/{name} .*no NPU assigned"):
+            with pytest.raises(AdmissionError, match=f"pod default/{name}: .*no NPU assigned"):
                 rig.admit(pod)
             assert is_untouched(rig, pod)
 
@@ -80,7 +81,7 @@ def test_namesake_of_a_listed_pod_takes_no_call_from_the_pod_being_admitted(rig,
     if assigned:
         assert envs_of(rig.admit(other)) == [whole(1)]
     else:
-        with pytest.raises(AdmissionError, match="pod default/other .*no NPU assigned"):
+        with pytest.raises(AdmissionError, match="pod default/other: .*no NPU assigned"):
             rig.admit(other)
     assert is_untouched(rig, namesake)
     rig.kubelet.remove_pod(old)
@@ -96,6 +97,21 @@ def test_namesake_of_a_listed_pod_that_holds_devices_is_no_candidate(rig):
     rig.start_plugin()
     rig.assign("job", rig.ask(1), lock=False)
     assert rig.run_pod("other", rig.ask(2)) == [whole(2)]
+
+
+def test_our_own_patch_does_not_move_a_namesake_to_the_back_of_the_queue(rig):
+    rig.start_plugin()
+    old = {name: rig.assign(name, rig.ask(0, init=True), rig.ask(), lock=False) for name in ("a", "b")}
+    rig.admit(old["b"])
+    until(lambda: not is_untouched(rig, old["b"]))
+    for name in old:
+        rig.api.delete_pod(name)
+    first = rig.assign("a", rig.ask(1, init=True), rig.ask(), lock=False)
+    rig.assign("b", rig.ask(2, init=True), rig.ask(), lock=False)
+    rig.admit(old["a"])
+    until(lambda: not is_untouched(rig, first))
+    rig.kubelet.remove_pod(old["a"])
+    assert envs_of(rig.admit(first)) == [whole(1)]
 
 
 def test_finished_pod_replaced_under_its_name_passes_its_chip_to_no_other(make_rig):
@@ -215,6 +231,26 @@ def test_running_pod_keeps_its_slice_when_the_kubelet_loses_its_checkpoint(make_
     assert envs_of(rig.kubelet.admit(rig.pod("job"))) == [sliced(5, LARGE)]
 
 
+def test_with_a_lost_checkpoint_the_container_that_restarts_is_the_one_that_asks(rig):
+    rig.start_plugin()
+    rig.run_pod("steady", rig.ask(1))
+    rig.run_pod("crashing", rig.ask(2), rig.ask(3, template=SMALL))
+    rig.kubelet.checkpoint.lose()
+    statuses = [{"name": "c0", "state": {"running": {}}}, {"name": "c1", "state": {"terminated": {"exitCode": 1}}}]
+    threading.Timer(0.2, rig.set_status, [rig.pod("crashing")], {"containerStatuses": statuses}).start()
+    assert dict(rig.kubelet.allocate(rig.kubelet.healthy()[:1]).envs) == sliced(3, SMALL)
+
+
+def test_deleted_pod_in_a_stale_cache_passes_its_slice_to_no_namesake(rig):
+    rig.start_plugin()
+    old = rig.assign("job", rig.ask(1), lock=False)
+    rig.api.freeze_cache()
+    rig.admit(old)
+    rig.delete_pod("job")
+    assert rig.run_pod("between", rig.ask(2)) == [whole(2)]  # now the checkpoint has forgotten the old one
+    assert rig.run_pod("job", rig.ask(3)) == [whole(3)]
+
+
 def test_stale_cache_causes_no_wrong_slice(rig):
     rig.start_plugin()
     rig.api.freeze_cache()
@@ -225,6 +261,12 @@ def test_stale_cache_causes_no_wrong_slice(rig):
     rig.kubelet.add_pod(started)
     rig.api.freeze_cache()
     assert rig.run_pod("also-unseen", rig.ask(3)) == [whole(3)]
+
+    stray = rig.assign("stray", rig.ask(4), lock=False, assigned=False)
+    rig.kubelet.add_pod(stray)
+    rig.api.freeze_cache()
+    rig.set_status(stray, phase="Failed")
+    assert rig.run_pod("not-the-stray", rig.ask(5)) == [whole(5)]
 
 
 def test_without_pod_resources_the_order_of_binding_decides_with_a_warning(make_rig):
@@ -268,6 +310,26 @@ def test_preference_calls_list_only_where_that_cannot_crash_the_kubelet(rig, ver
     assert ("GetPreferredAllocation" in rig.kubelet.list_calls) == may_list
     if may_list:
         assert rig.kubelet.device_ids(pod)["c0"][0].startswith(rig.driver.uuid(2))
+
+
+def test_clean_up_calls_no_list_during_a_preference(make_rig):
+    rig = make_rig(kubelet_version="1.29.4")
+    rig.set_constants(BRIEF_SECONDS=30)
+    rig.start_plugin("--check_idle_vnpu_interval=1")
+    rig.run_pod("downloading", rig.ask(0, template=SMALL))
+    rig.driver.create_vnpu(0, SMALL)
+    rig.kubelet.list_calls.clear()
+    until(lambda: rig.kubelet.list_calls)
+    lists = []
+
+    def hold_up():
+        rig.kubelet.list_calls.clear()
+        stays(lambda: not rig.kubelet.list_calls, 1.5)
+        lists.append(list(rig.kubelet.list_calls))
+
+    rig.api.faults.append(Fault("resourceVersion=0", before=hold_up))
+    rig.kubelet.prefer(1, rig.kubelet.healthy())
+    assert lists == [[]]
 
 
 def test_preference_for_one_pod_is_not_used_for_another(rig):
@@ -348,22 +410,33 @@ def test_new_pod_on_an_unhealthy_chip_is_refused_before_its_first_container(rig)
     wait_for_outcome(rig, "chip_unavailable")
 
 
-def test_refusal_of_an_unassigned_pod_names_its_scheduler_and_prompts_one_report(rig):
+def test_refusal_of_an_unassigned_pod_names_its_scheduler_and_prompts_a_report_at_most_every_5_s(rig):
+    rig.set_constants(REPORT_SECONDS=600)
     rig.start_plugin()
 
-    def refuse(name, scheduler):
+    def count_reports():
+        return rig.api.requests.count("PATCH /api/v1/nodes/npu-node-a")
+
+    def refuse(name, scheduler, scheduled=True):
         pod = rig.make_pod(name, rig.ask(0), assigned=False)
         pod["spec"]["schedulerName"] = scheduler
-        with pytest.raises(AdmissionError, match=f"pod default/{name} .*schedulerName is {scheduler}") as refusal:
+        if scheduled:
+            pod["status"] = {"conditions": [{"type": "PodScheduled", "status": "True"}]}
+        with pytest.raises(AdmissionError, match=f"pod default/{name}: .*schedulerName is {scheduler}") as refusal:
             rig.admit(rig.bind(pod, lock=False))
         return str(refusal.value).rpartition("; ")[2]
 
     rig.annotate_node({HANDSHAKE: None})
     rig.api.requests.clear()
-    advice = {refuse(f"job-{n}", ["volcano", "default-scheduler"][n % 2]) for n in range(10)}
-    assert len(advice) == 2
-    until(lambda: HANDSHAKE in rig.node_annotations(), 20)  # the timer would take 30 s
-    assert stays(lambda: rig.api.requests.count("PATCH /api/v1/nodes/npu-node-a") <= 3, 1)
+    started = time.monotonic()
+    assert "spec.nodeName" in refuse("pinned", "volcano", scheduled=False)
+    until(lambda: HANDSHAKE in rig.node_annotations())
+    assert "--standalone" in refuse("default", "default-scheduler")
+    assert "devices.ascend.enabled" in refuse("hami", "hami-scheduler")
+    for number in range(5):
+        assert "Volcano knows no chips" in refuse(f"job-{number}", "volcano")
+        assert stays(lambda: count_reports() <= 1 + (time.monotonic() - started) // 5, 0.2)
+    until(lambda: count_reports() >= 2)
 
 
 def test_container_that_overrides_its_chips_is_served_with_a_warning(rig):

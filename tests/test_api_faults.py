@@ -143,11 +143,11 @@ def test_allocate_and_the_report_outlast_a_restart_of_the_api_server(rig):
     daemon = rig.start_plugin()
     rig.api.stop()
     rig.driver.set(7, health=2)
-    daemon.wait_for_log("cannot report to the scheduler: no answer from the API server")
+    daemon.wait_for_log("cannot report on the node: no answer from the API server")
     threading.Timer(1, rig.api.start).start()
     assert rig.run_pod("job", rig.ask(1)) == [whole(1)]
     until(lambda: rig.offer(7) == UNHEALTHY and rig.events("ChipFenced"))
-    daemon.wait_for_log("reporting to the scheduler again")
+    daemon.wait_for_log("reporting on the node again")
 
 
 def test_works_without_the_permission_to_create_events_and_says_so_once(rig):

@@ -1,15 +1,17 @@
 """Clean-up of leaked vNPUs and of soft slices' directories, and every guard against destroying too much."""
 
+import threading
 import time
 import uuid
 
 import pytest
 
+import deviceplugin_pb2 as pb
 from testbed.apiserver import Fault
 from testbed.driver import EVERY_VNPU
 from testbed.process import until
 from testbed.scheduler import Ask
-from tests.allocation import FOR_EVER, LARGE, SMALL, SOFT_HOME, whole
+from tests.allocation import FOR_EVER, LARGE, SMALL, SOFT_HOME, sliced, whole
 from tests.helpers import stays
 
 EVERY_SECOND = "--check_idle_vnpu_interval=1"
@@ -125,10 +127,23 @@ def test_ephemeral_container_and_a_chip_id_of_go_1_0_protect_their_templates(rig
     assert rig.driver.vnpus() == kept
 
 
+def test_pods_that_an_earlier_plugin_served_wrongly_keep_their_vnpus(rig):
+    rig.start_plugin(EVERY_SECOND)
+    swapped = rig.assign("swapped", rig.ask(0, template=SMALL), lock=False)
+    reply = pb.ContainerAllocateResponse(envs=sliced(1, LARGE))
+    rig.kubelet.record(swapped, "c0", rig.kubelet.healthy()[:1], reply)
+    unrecorded = rig.assign("unrecorded", rig.ask(2, template=SMALL), rig.ask(3, template=LARGE), lock=False)
+    statuses = [{"name": "c1", "state": {"waiting": {"reason": "ImagePullBackOff"}}}]
+    rig.set_status(unrecorded, containerStatuses=statuses)
+    kept = {rig.driver.create_vnpu(1, LARGE), rig.driver.create_vnpu(3, LARGE)}
+    wait_for_passes(rig)
+    assert rig.driver.vnpus() == kept
+
+
 def test_thousands_of_finished_pods_cost_little_memory_and_hide_no_owner(rig):
     daemon = rig.start_with_metrics(EVERY_SECOND)
     finished = rig.make_pod("finished", rig.ask(0, template=LARGE))
-    finished["spec"]["containers"][0]["env"] = [{"name": f"SETTING_{n}", "value": "x" * 90} for n in range(200)]
+    finished["spec"]["containers"][0]["env"] = [{"name": f"SETTING_{n}", "value": "x" * 2400} for n in range(10)]
     finished["status"] = {"phase": "Succeeded"}
     for number in range(2500):
         rig.api.create_pod({**finished, "metadata": {**finished["metadata"], "name": f"finished-{number}"}})
@@ -152,7 +167,7 @@ def test_nothing_is_cleaned_up_before_the_nodes_name_is_confirmed(rig):
     vnpu = rig.driver.create_vnpu(0, SMALL)
     directory = make_directory(rig)
     daemon = rig.launch_plugin(EVERY_SECOND, "--node_name=misspelt")
-    daemon.wait_for_log("knows no node 'misspelt'")
+    daemon.wait_for_log("misspelt.*knows no node")
     rig.wait_for_registration(1)
     assert stays(lambda: rig.driver.vnpus() == {vnpu} and directory.exists(), THREE_PASSES_SECONDS)
 
@@ -161,10 +176,12 @@ def test_nothing_is_cleaned_up_while_another_plugin_lives(rig):
     old = rig.start_plugin(EVERY_SECOND)
     new = rig.start_plugin(EVERY_SECOND)
     new.wait_for_log("WARNING .*another plugin")
+    assert stays(lambda: len(rig.kubelet.registrations) == 2, 1)  # a pass that began before has ended
     vnpu = rig.driver.create_vnpu(0, SMALL)
-    assert stays(lambda: rig.driver.vnpus() == {vnpu}, THREE_PASSES_SECONDS + 1)
+    directory = make_directory(rig)
+    assert stays(lambda: rig.driver.vnpus() == {vnpu} and directory.exists(), THREE_PASSES_SECONDS + 1)
     old.stop()
-    until(lambda: not rig.driver.vnpus())
+    until(lambda: not rig.driver.vnpus() and not directory.exists())
 
 
 SLIPS = {
@@ -195,17 +212,41 @@ def test_slip_in_the_node_config_is_reported_and_nothing_is_destroyed_until_it_i
     until(lambda: rig.scrape("ascend_device_plugin_config_valid") == [1])
 
 
-def test_chip_that_is_filtered_during_a_pass_keeps_its_vnpu(rig):
-    rig.start_plugin(EVERY_SECOND)
-
-    def filter_the_chip():
-        rig.configure_node(filterDevices={"index": [0]})
-        until(lambda: len(rig.kubelet.devices) == 28)
-
-    rig.api.faults += [Fault(LIST), Fault(LIST, before=filter_the_chip)]
-    vnpu = rig.driver.create_vnpu(0, SMALL)
+def filter_the_chip(rig):
+    rig.configure_node(filterDevices={"index": [0]})
     until(lambda: len(rig.kubelet.devices) == 28)
-    wait_for_passes(rig)
+
+
+def break_the_config(rig):
+    rig.node_config_file.write_text("nodes: [")
+    until(lambda: rig.scrape("ascend_device_plugin_config_valid") == [0])
+
+
+def start_another_plugin(rig):
+    rig.start_plugin("--check_idle_vnpu_interval=0")
+
+
+@pytest.mark.parametrize("change", [filter_the_chip, break_the_config, start_another_plugin])
+def test_change_during_the_last_pass_saves_the_vnpu(rig, change):
+    rig.set_constants(API_SECONDS=60, ALLOCATE_SECONDS=60)
+    rig.start_with_metrics(EVERY_SECOND)
+    answered = threading.Event()
+    rig.api.faults += [Fault(LIST), Fault(LIST, before=lambda: change(rig), after=answered.set)]
+    vnpu = rig.driver.create_vnpu(0, SMALL)
+    until(answered.is_set, 60)
+    assert stays(lambda: rig.driver.vnpus() == {vnpu}, 2)
+
+
+def test_list_of_pods_that_has_grown_old_in_a_slow_driver_call_proves_nothing(rig):
+    rig.set_constants(EVIDENCE_SECONDS=1)
+    rig.start_plugin(EVERY_SECOND)
+    rig.api.faults += [Fault(LIST), Fault(LIST, after=lambda: rig.driver.set(0, hang="vnpu"))]
+    vnpu = rig.driver.create_vnpu(0, SMALL)
+    until(lambda: rig.driver.chips[0].get("hang"))
+    rig.assign("job", rig.ask(0, template=SMALL), lock=False)
+    assert stays(lambda: rig.driver.vnpus() == {vnpu}, 3)
+    rig.driver.set(0, hang="")
+    until(lambda: count_lists(rig) >= 3 or not rig.driver.vnpus())
     assert rig.driver.vnpus() == {vnpu}
 
 
@@ -248,6 +289,8 @@ def test_go_plugins_flags_can_only_make_clean_up_wait_longer(rig, flags, passes,
 def test_only_the_directories_of_ended_pods_are_removed(rig):
     rig.enable_soft_slicing()
     foreign = [make_directory(rig, name) for name in ("my_backup", "lost+found", f"old-{uuid.uuid4()}_main")]
+    foreign.append(foreign[0].with_name(f"{uuid.uuid4()}_link"))
+    foreign[-1].symlink_to(rig.assets)
     daemon = rig.start_plugin(EVERY_SECOND)
     directories = {}
     for name in ("ends", "stays"):
@@ -259,6 +302,25 @@ def test_only_the_directories_of_ended_pods_are_removed(rig):
     assert not directories["ends"].exists()
     assert stays(lambda: all(path.exists() for path in [*foreign, directories["stays"]]), 0.5)
     assert (rig.assets / "libvnpu.so").exists()
+    assert "WARNING" not in daemon.log()
+
+
+def test_force_deleted_pod_keeps_its_directory_even_while_the_kubelet_is_down(rig):
+    rig.enable_soft_slicing()
+    daemon = rig.start_plugin(EVERY_SECOND)
+    rig.run_pod("job", rig.ask(0, quota_mib=1000))
+    pod = rig.pod("job")
+    directory = next((rig.host / SOFT_HOME / "containers").iterdir())
+    rig.api.delete_pod("job")
+    rig.kubelet.list_calls.clear()
+    until(lambda: len(rig.kubelet.list_calls) >= 2 or not directory.exists())
+    assert directory.exists()
+    rig.kubelet.stop()
+    daemon.wait_for_log("destroying nothing.*kubelet")
+    assert directory.exists()
+    rig.kubelet.remove_pod(pod)
+    rig.kubelet.start()
+    until(lambda: not directory.exists())
 
 
 def test_stale_or_failed_list_removes_no_directory(rig):

@@ -81,7 +81,7 @@ def test_unusable_credentials_get_one_line(rig, user, complaint):
 
 def test_node_name_falls_back_to_the_host_name_and_an_unknown_one_is_named(rig):
     del rig.environment["NODE_NAME"]
-    assert socket.gethostname().lower() in rig.launch_plugin().wait_for_log("it knows no node .* set --node_name")
+    assert socket.gethostname().lower() in rig.launch_plugin().wait_for_log("it knows no node .*set --node_name")
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ def test_dropped_stream_is_noticed_while_earlier_ones_stay_open(rig):
 
 
 def test_deleted_socket_is_noticed_through_inotify(rig):
-    rig.set_constants(WATCH_SECONDS=600)
+    rig.set_constants(**{"Wakeup.WATCHED_SECONDS": 600, "Wakeup.UNWATCHED_SECONDS": 600})
     rig.start_plugin()
     for number in (2, 3):
         assert stays(lambda number=number: len(rig.kubelet.registrations) == number - 1, 1)
@@ -92,17 +92,21 @@ def test_streams_are_capped_so_that_allocate_never_starves(rig):
 
 
 def test_sighup_fails_no_queued_pod_even_past_the_cap_on_streams(rig):
+    rig.set_constants(MAX_STREAMS=8)
     daemon = rig.start_plugin()
-    for batch in range(7):
+    for _ in range(2):
         pods = [rig.assign(f"job-{n}", rig.ask(n), rig.ask(7 - n), lock=False) for n in range(6)]
         for n, pod in enumerate(pods):
             reloads = daemon.log().count("config reloaded")
             daemon.popen.send_signal(signal.SIGHUP)
             assert envs_of(rig.admit(pod)) == [whole(n), whole(7 - n)]
             until(lambda reloads=reloads: daemon.log().count("config reloaded") > reloads)
-        assert len(rig.kubelet.registrations) > batch + 1
         for n in range(6):
             rig.delete_pod(f"job-{n}")
+    assert len(rig.kubelet.registrations) > 4
+    registrations = len(rig.kubelet.registrations)
+    rig.kubelet.hang_up()
+    rig.wait_for_registration(registrations + 1)
 
 
 def test_kubelet_that_restarts_during_a_call_gets_the_same_answer_again(rig):
@@ -179,18 +183,25 @@ def test_sigkill_at_each_step_of_allocate_gives_no_other_pod_the_slice(rig):
         until(lambda: not rig.lock())
 
 
-def test_pods_are_served_while_nobody_reads_the_log(rig):
+def test_pods_are_served_while_nobody_reads_the_log_and_few_lines_are_kept(rig):
     os.mkfifo(rig.directory / "stderr")
     with open(rig.directory / "stderr", "r+b", buffering=0) as pipe:
         fcntl.fcntl(pipe, F_SETPIPE_SZ, 4096)
         os.set_blocking(pipe.fileno(), False)
+        rig.set_constants(MAX_WAITING_LOG_LINES=20)
         rig.command = ["sh", "-c", 'exec "$@" 2>stderr', "sh", *rig.command]
         daemon = rig.start_plugin("--v=9")
-        for number in range(100):
+        for number in range(30):
             assert rig.run_pod(f"job-{number}", rig.ask(number % 8)) == [whole(number % 8)]
             rig.delete_pod(f"job-{number}")
-        assert daemon.stop() == 0
-        assert b"registered" in pipe.read(4096)
+        log = bytearray()
+
+        def read_on():
+            log.extend(pipe.read(1 << 16) or b"")
+            daemon.popen.send_signal(signal.SIGHUP)  # for one more line
+            return b"lines were dropped" in log
+
+        until(read_on, every=0.2)
 
 
 def test_dead_thread_ends_the_process(rig):

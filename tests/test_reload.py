@@ -30,7 +30,7 @@ def test_symlink_swap_rename_and_write_in_place_take_effect(rig):
 
     rig.configure_node(vDeviceCount=2)
     until(lambda: rig.offer(0) == ({"Healthy"}, True, 2) and len(rig.kubelet.devices) == 16)
-    daemon.wait_for_log("WARNING 48 device IDs are taken from the kubelet.* drain")
+    daemon.wait_for_log("WARNING 48 device IDs are no longer offered to the kubelet.* drain")
     daemon.wait_for_log(r"vDeviceCount = 2 \(.*node-config.yaml: nodes\[0\].vDeviceCount\)")
 
     rig.node_config_file.write_text("nodes: [{name: npu-node-a, filterDevices: {index: [3]}}]")
@@ -66,7 +66,7 @@ def test_renamed_model_is_registered_and_its_old_annotations_go(rig):
     until(lambda: rig.kubelet.resource == "huawei.com/Ascend910B" and rig.kubelet.devices)
     until(lambda: not any("Ascend910B3" in key for key in rig.node_annotations()))
     assert rig.run_pod("job", rig.ask(1)) == [whole(1)]
-    daemon.wait_for_log("32 device IDs are taken from the kubelet")
+    daemon.wait_for_log("32 device IDs are no longer offered to the kubelet")
 
 
 def test_file_that_is_still_being_written_is_not_read(rig):
