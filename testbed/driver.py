@@ -188,6 +188,6 @@ class Driver:
         """The process that made each init."""
         return [pid for pid, entry in self._read_log("log") if entry.startswith("init")]
 
-    def count_mcu_messages(self, physical_id: int) -> int:
-        """How often a 950 was asked for its health."""
-        return sum(entry == f"health {physical_id}" for _, entry in self._read_log("mcu"))
+    def count_mcu_messages(self, pid: int, physical_id: int) -> int:
+        """How often this process asked a 950 for its health."""
+        return self._read_log("mcu").count((pid, f"health {physical_id}"))

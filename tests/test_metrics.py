@@ -1,21 +1,22 @@
 """The HTTP endpoint. tests/e2e puts a real Prometheus in front of it."""
 
 import os
+import re
 import socket
 import struct
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import pytest
+
 from testbed.apiserver import Fault
-from testbed.driver import PRESETS
+from testbed.driver import DRIVER_VERSION, PRESETS
 from testbed.process import until
 from testbed.rig import fetch
+from tests.checking import status_of
 
 MIB = 1 << 20
-
-
-def status_of(rig, path):
-    return fetch(f"http://{rig.metrics_address}{path}")[0]
 
 
 def test_chips_and_containers_have_their_own_figures_also_after_a_restart(rig):
@@ -58,14 +59,16 @@ def test_soft_slice_use_is_read_and_a_hostile_file_harms_nothing(rig):
     for slot, used, active in [(0, 100, 1), (1, 7, 0), (63, 23, 1)]:
         struct.pack_into("<QQ", shmem, 1080 + 80 * slot + 8, used, 2 * used)
         struct.pack_into("<I", shmem, 1080 + 80 * slot + 72, active)
-    (rig.folder / "elsewhere").write_bytes(shmem)
+    (rig.directory / "elsewhere").write_bytes(shmem)
     rig.enable_soft_slicing()
     rig.start_with_metrics()
     rig.run_pod("job", rig.ask(4, 1, quota_mib=1000), *[rig.ask(0, quota_mib=10)] * 4)
-    files = [folder / "vnpu_local_shmem" for folder in sorted(rig.host.glob("usr/local/hami-vnpu-core/containers/*"))]
+    files = [
+        directory / "vnpu_local_shmem" for directory in sorted(rig.host.glob("usr/local/hami-vnpu-core/containers/*"))
+    ]
     files[0].write_bytes(shmem + b"fields of a later build")
     os.mkfifo(files[1])
-    files[2].symlink_to(rig.folder / "elsewhere")
+    files[2].symlink_to(rig.directory / "elsewhere")
     files[3].write_bytes(shmem[:2000])
     files[4].mkdir()
     assert rig.scrape("hami_vgpu_memory_used_bytes") == [123, 246]
@@ -74,8 +77,8 @@ def test_soft_slice_use_is_read_and_a_hostile_file_harms_nothing(rig):
 
 
 def test_floods_and_slow_clients_cost_no_threads_and_no_requests(rig):
-    daemon = rig.start_with_metrics()
-    threads = daemon.footprint()["threads"]
+    plugin = rig.start_with_metrics()
+    threads = plugin.footprint()["threads"]
     with ExitStack() as clients, ThreadPoolExecutor(4) as pool:
         for _ in range(60):
             clients.enter_context(socket.create_connection(rig.metrics_endpoint)).sendall(b"GET /metr")
@@ -83,7 +86,7 @@ def test_floods_and_slow_clients_cost_no_threads_and_no_requests(rig):
         flood = pool.map(lambda _: status_of(rig, "/metrics"), range(200))
         assert rig.run_pod("job", rig.ask(0)) == [{"ASCEND_VISIBLE_DEVICES": "0"}]
         assert list(flood).count(200) > 100
-        assert daemon.footprint()["threads"] <= threads + 16
+        assert plugin.footprint()["threads"] <= threads + 16
     assert sum("GET /api/v1/pods" in request and "Pending" not in request for request in rig.api.requests) <= 4
     assert status_of(rig, "/other") == 404
 
@@ -101,10 +104,77 @@ def test_idle_clients_do_not_cut_off_a_scrape_that_waits_for_the_api(rig):
 
 def test_probes_tell_alive_from_ready_and_a_port_in_use_stops_nothing(rig):
     with socket.create_server(rig.metrics_endpoint):
-        rig.start_with_metrics().wait_for_log("working on without metrics")
+        rig.start_with_metrics().wait_for_log("metrics and probes are disabled")
     until(lambda: status_of(rig, "/readyz") == 200)
     rig.kubelet.stop()
     rig.api.stop()
     rig.driver.set(0, hang="all")
     until(lambda: status_of(rig, "/readyz") == 503)
     assert status_of(rig, "/healthz") == status_of(rig, "/metrics") == 200
+
+
+def test_chip_info_joins_a_chips_names_and_a_filtered_chip_keeps_its_health(make_rig):
+    rig = make_rig(PRESETS["310P Duo"])
+    rig.configure_node(filterDevices={"index": [49152]})
+    rig.start_with_metrics()
+    labels = {"id": 3, "device_uuid": rig.driver.uuid(3), "card": 32768, "model": "310P3"}
+    assert rig.scrape("ascend_device_plugin_chip_info", driver_version=DRIVER_VERSION, **labels) == [1]
+    assert rig.scrape("ascend_device_plugin_chip_info") == [1] * 4
+    assert rig.scrape("ascend_device_plugin_build_info", mode="scheduler") == [1]
+    assert rig.scrape("ascend_device_plugin_chips_missing") == [0]
+    assert rig.scrape("ascend_device_plugin_chip_healthy", id=7) == [1]
+    rig.driver.set(7, health=2, codes="80E01801")
+    until(lambda: rig.scrape("ascend_device_plugin_chip_healthy", id=7) == [0])
+    until(lambda: rig.scrape("ascend_device_plugin_chip_fault", id=7, code="0x80E01801") == [1])
+
+
+def test_config_is_not_valid_while_an_edit_is_rejected_or_the_node_config_has_a_slip(rig):
+    def wait_for_validity(value):
+        until(lambda: rig.scrape("ascend_device_plugin_config_valid") == [value])
+
+    good = rig.config_file.read_text()
+    rig.start_with_metrics()
+    wait_for_validity(1)
+    rig.config_file.write_text("vnpus: [")
+    wait_for_validity(0)
+    rig.config_file.write_text(good)
+    wait_for_validity(1)
+    rig.node_config_file.write_text("nodes:\n- nodeName: npu-node-a\n")
+    wait_for_validity(0)
+    rig.configure_node()
+    wait_for_validity(1)
+
+
+PLUGIN_THAT_GETS_STUCK = """
+import os, threading
+import ascend_device_plugin as plugin
+
+def make_stick(owner, name):
+    original = getattr(owner, name)
+    def method(*arguments):
+        if os.path.exists("stuck"):
+            threading.Event().wait()
+        return original(*arguments)
+    setattr(owner, name, method)
+
+for name in ("DeviceMonitor", "ConfigReloader", "EventRecorder", "NodeReporter", "NodeLockReleaser"):
+    make_stick(getattr(plugin, name), "step")
+make_stick(plugin.Wakeup, "wait")
+plugin.STUCK_LOOP_SECONDS = 4
+plugin.run()
+"""
+
+
+@pytest.mark.slow
+def test_healthz_names_every_stuck_loop_but_those_that_wait_on_the_driver(rig):
+    def list_stuck_loops():
+        return set(re.findall("the (.*?) loop is stuck", fetch(f"http://{rig.metrics_address}/healthz")[1]))
+
+    rig.command = [sys.executable, "-c", PLUGIN_THAT_GETS_STUCK]
+    rig.start_with_metrics("--check_idle_vnpu_interval=1")
+    rig.driver.set(0, hang="all")
+    until(lambda: rig.offer(0)[0] == {"Unhealthy"})  # by now, the call has hung for longer than a loop may
+    until(lambda: status_of(rig, "/healthz") == 200)
+    (rig.directory / "stuck").touch()
+    until(lambda: list_stuck_loops() == {"main", "monitor", "config", "events", "reporter", "locks"})
+    assert status_of(rig, "/healthz") == 503

@@ -1,0 +1,294 @@
+"""Finding chips: one init for each process, and one bad chip never costs the good ones."""
+
+import signal
+import time
+
+import pytest
+
+from testbed.apiserver import Fault
+from testbed.driver import PRESETS, make_chip
+from testbed.process import until
+from tests.checking import check, find_row, status_of
+from tests.helpers import HEALTHY, UNHEALTHY, stays
+
+MISSING = "ascend_device_plugin_chips_missing"
+QUICK_SEARCH = {"FIRST_SEARCH_SECONDS": 0.5, "URGENT_SEARCH_SECONDS": 3}
+PATIENCE_SECONDS = 120  # each search and each restart is a new process, which is slow on a busy machine
+
+
+def list_reported(rig):
+    """The physical IDs of the chips that the scheduler knows."""
+    uuids = {entry["id"] for entry in rig.report()}
+    return [physical_id for physical_id in rig.driver.chips if rig.driver.uuid(physical_id) in uuids]
+
+
+def count_searches(rig):
+    """The inits that the daemon's children have begun."""
+    return sum(pid != rig.plugin.popen.pid for pid in rig.driver.init_pids())
+
+
+def wait_for_searches(rig, count):
+    """Until this many more have begun. All but the last have then been acted on."""
+    total = count_searches(rig) + count
+    until(lambda: count_searches(rig) >= total, PATIENCE_SECONDS)
+
+
+def assert_undisturbed(rig, physical_ids):
+    """These chips were never out of service, and the daemon is still on its first init."""
+    assert [rig.offer(physical_id) for physical_id in physical_ids] == [HEALTHY] * len(physical_ids)
+    assert [n for n in physical_ids if any(rig.driver.uuid(n) in event for event in rig.events("ChipFenced"))] == []
+    assert rig.driver.init_pids().count(rig.plugin.popen.pid) == 1
+    assert set(rig.driver.log()) == {"init"}
+    assert len(rig.kubelet.registrations) == 1
+
+
+@pytest.mark.slow
+def test_dead_chip_that_slows_every_init_costs_none_of_the_others(rig):
+    rig.set_constants(**QUICK_SEARCH)
+    rig.driver.set(3, dead=1)
+    rig.start_with_metrics()
+    rig.driver.set_driver(init_ms=5000)  # with the dead chip's 3 s, longer than any call on a chip may take
+    wait_for_searches(rig, 1)
+    assert rig.run_pod("job", rig.ask(4)) == [{"ASCEND_VISIBLE_DEVICES": "4"}]
+    wait_for_searches(rig, 1)
+    assert_undisturbed(rig, [0, 1, 2, 4, 5, 6, 7])
+    assert 3 not in list_reported(rig)
+    assert rig.scrape(MISSING) == [1]
+
+
+def test_card_that_is_down_is_counted_and_a_search_that_fails_costs_none_of_the_others(rig):
+    rig.set_constants(**QUICK_SEARCH)
+    rig.driver.set(6, down=1)
+    plugin = rig.start_with_metrics()
+    rig.driver.set_driver(fail_init=-8005)
+    wait_for_searches(rig, 2)
+    assert_undisturbed(rig, [0, 1, 2, 3, 4, 5, 7])
+    assert rig.scrape(MISSING) == [1]
+    (event,) = until(lambda: rig.events("ChipsMissing"))
+    assert "1 of 8 chips" in event
+    assert "privileged" not in plugin.wait_for_log("1 of 8 chips")
+
+
+def test_search_that_hangs_costs_no_chip_and_does_not_outlive_the_daemon(rig):
+    rig.set_constants(FIRST_SEARCH_SECONDS=2)
+    rig.driver.set(7, down=1)
+    plugin = rig.start_plugin()
+    rig.driver.set_driver(hang="init")
+    until(lambda: count_searches(rig) and is_running(rig.driver.init_pids()[-1]), PATIENCE_SECONDS)
+    rig.driver.set(0, health=2)
+    until(lambda: rig.offer(0) == UNHEALTHY)
+    assert_undisturbed(rig, [1, 2, 3, 4, 5, 6])
+    child = rig.driver.init_pids()[-1]
+    assert plugin.stop() == 0
+    until(lambda: not is_running(child), 10)
+
+
+def is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("preset", "late", "state"),
+    [
+        ("910B", 2, "absent"),
+        ("910B", 2, "dead"),
+        ("310P Duo", 3, "down"),
+        ("910C", 4, "down"),
+        ("950", 2, "absent"),
+    ],
+)
+def test_chip_that_comes_later_is_offered_and_running_pods_keep_theirs(make_rig, preset, late, state):
+    rig = make_rig(PRESETS[preset])
+    rig.set_constants(**QUICK_SEARCH)
+    rig.driver.set(late, **{state: 1})
+    plugin = rig.start_with_metrics()
+    assert late not in list_reported(rig)
+    rig.run_pod("early", rig.ask(6))
+    early = rig.pod("early")
+    device_ids = rig.kubelet.device_ids(early)["c0"]
+
+    rig.driver.set(late, **{state: 0})
+    until(lambda: all(rig.offer(n)[:2] == ({"Healthy"}, True) for n in rig.driver.chips), PATIENCE_SECONDS)
+    assert [entry["id"] for entry in rig.report()] == [chip["uuid"] for chip in PRESETS[preset]]
+    assert rig.run_pod("job", rig.ask(7, late)) == [{"ASCEND_VISIBLE_DEVICES": f"7,{late}"}]
+    assert set(device_ids) <= set(rig.kubelet.healthy())
+    assert rig.pod("early") == early
+    until(lambda: rig.scrape(MISSING) == [0])
+    assert rig.events("ChipFenced") == []
+    assert set(rig.driver.log()) == {"init"}
+    assert plugin.stop() == 0
+
+
+@pytest.mark.parametrize("die", [1, 4, 5])
+def test_910c_die_that_is_down_poses_as_chip_0_but_costs_only_itself(make_rig, die):
+    rig = make_rig(PRESETS["910C"][:8])
+    rig.driver.set_driver(single_die=1)
+    rig.driver.set(die, down=1)
+    plugin = rig.start_with_metrics()
+    others = [n for n in range(8) if n != die]
+    until(lambda: list_reported(rig) == others)
+    assert [entry["index"] // 2 for entry in rig.report()] == [n // 2 for n in others]
+    assert rig.run_pod("first", rig.ask(0)) == [{"ASCEND_VISIBLE_DEVICES": "0"}]
+    assert rig.run_pod("neighbour", rig.ask(die ^ 1)) == [{"ASCEND_VISIBLE_DEVICES": str(die ^ 1)}]
+    assert rig.scrape("ascend_device_plugin_chip_info", id=0, card=0) == [1]
+    assert rig.scrape(MISSING) == [1]
+    assert "duplicate" not in plugin.log()
+
+
+def test_910c_module_that_is_down_counts_twice_and_the_others_stay_paired(make_rig):
+    rig = make_rig(PRESETS["910C"][:8])
+    rig.driver.set(3, down=1)
+    rig.start_with_metrics().wait_for_log("2 of 8 chips")
+    assert list_reported(rig) == [0, 1, 4, 5, 6, 7]
+    modules = [entry["index"] // 2 for entry in rig.report()]
+    assert modules[0::2] == modules[1::2]
+    assert len(set(modules)) == 3
+    assert rig.scrape(MISSING) == [2]
+    assert rig.run_pod("job", rig.ask(6, 7)) == [{"ASCEND_VISIBLE_DEVICES": "6,7"}]
+
+
+@pytest.mark.parametrize(
+    ("preset", "down", "networks"),
+    [("910B", 6, "0000111"), ("910B Box16", None, "0000000011111111"), ("910B Box16", 12, "000000001111111")],
+)
+def test_network_id_halves_the_server_whichever_card_is_down(make_rig, preset, down, networks):
+    rig = make_rig(PRESETS[preset])
+    if down is not None:
+        rig.driver.set(down, down=1)
+    rig.start_plugin()
+    assert "".join(str(entry["custominfo"]["NetworkID"]) for entry in rig.report()) == networks
+
+
+@pytest.mark.parametrize("step", ["load", "init"])
+def test_driver_that_blocks_at_start_is_named_and_the_probes_answer(rig, step):
+    rig.driver.set_driver(hang=step)
+    plugin = rig.launch_plugin(f"--metrics_address={rig.metrics_address}")
+    plugin.wait_for_log("waiting for .*(driver|libdcmi|dcmi_init)")
+    until(lambda: status_of(rig, "/healthz") == 200)
+    assert stays(lambda: status_of(rig, "/healthz") == status_of(rig, "/metrics") == 200, 1)
+    assert status_of(rig, "/readyz") == 503
+    rig.driver.set_driver()
+    until(lambda: rig.offer(7) == HEALTHY, PATIENCE_SECONDS)
+
+
+@pytest.mark.parametrize("step", ["load", "init"])
+def test_sigterm_does_not_wait_for_a_driver_that_blocks_at_start(rig, step):
+    rig.driver.set_driver(hang=step)
+    plugin = rig.launch_plugin()
+    plugin.wait_for_log("waiting for .*(driver|libdcmi|dcmi_init)")
+    plugin.popen.send_signal(signal.SIGTERM)
+    assert plugin.popen.wait(20) == 0  # the driver would block for 60 s
+
+
+@pytest.mark.slow
+def test_check_says_that_it_waits_for_a_slow_init_and_then_lists_the_chips(rig):
+    rig.driver.set_driver(hang="init")
+    process = rig.launch_plugin("--check")
+    process.wait_for_log("waiting .*60 s")
+    assert stays(lambda: process.popen.poll() is None, 5)
+    rig.driver.set_driver()
+    output = check(process, 1, "ok +driver", "fail kubelet: .*Ascend910B3.sock")
+    assert all(" healthy " in find_row(output, rig.driver.uuid(n)) for n in range(8))
+
+
+def test_check_says_how_many_chips_are_missing(rig):
+    rig.driver.set(6, down=1)
+    check(rig.launch_plugin("--check"), 1, "fail driver: .*1 of 8 chips")
+
+
+@pytest.mark.parametrize("call", ["init", "list"])
+def test_driver_that_is_not_ready_is_tried_again_but_not_in_the_same_process(rig, call):
+    rig.set_constants(**QUICK_SEARCH)
+    rig.driver.set_driver(**{f"fail_{call}": -8005})
+    plugin = rig.launch_plugin()
+    plugin.wait_for_log("driver is not ready: .*-8005")
+    until(lambda: len(rig.driver.init_pids()) >= 2, PATIENCE_SECONDS)
+    assert not rig.report()
+    rig.driver.set_driver()
+    until(lambda: rig.offer(7) == HEALTHY, PATIENCE_SECONDS)
+    assert plugin.log().count("not ready") == 1
+    assert set(rig.driver.log()) == {"init"}
+
+
+def test_unusable_uuids_and_a_second_model_are_reported_and_left_out(make_rig):
+    rig = make_rig([*PRESETS["910B"][:6], make_chip("910B4", 6, 6)])
+    rig.driver.set(0, uuid="0-0-0-0-0")
+    rig.driver.set(2, uuid=rig.driver.uuid(1))
+    rig.driver.set(3, fail_chip_info_v2=-8255)
+    rig.driver.set(5, fail_die=-8006)
+    plugin = rig.start_plugin()
+    assert [(entry["id"], entry["index"]) for entry in rig.report()] == [(rig.driver.uuid(n), n - 3) for n in (3, 4)]
+    assert len(rig.kubelet.devices) == 8
+    for line in ("chip 0 .* all zeros", "chip 1 .* duplicate", "chip 2 .* duplicate", "chip 6 .* it is a 910B4"):
+        plugin.wait_for_log(line)
+    plugin.wait_for_log("card 5. cannot be identified")
+    rig.driver.set(5, fail_die=0)
+    until(lambda: rig.offer(5) == HEALTHY, PATIENCE_SECONDS)
+
+
+def test_chips_that_are_left_out_do_not_restart_the_daemon_again_and_again(make_rig):
+    rig = make_rig([*PRESETS["910B"][:4], make_chip("910B4", 4, 4)])
+    rig.set_constants(**QUICK_SEARCH)
+    rig.driver.set(0, uuid="0-0-0-0-0")
+    rig.configure_node(filterDevices={"index": [1]})
+    rig.start_plugin()
+    wait_for_searches(rig, 2)
+    assert_undisturbed(rig, [2, 3])
+
+
+@pytest.mark.parametrize("fault", [{"absent": 1, "health": 0xFFFFFFFF}, {"dead": 1}], ids=["lost", "dead"])
+def test_chip_that_comes_is_offered_although_another_has_gone(rig, fault):
+    rig.set_constants(**QUICK_SEARCH, LOST_CHIP_SECONDS=3)
+    rig.driver.set(2, absent=1)
+    rig.start_plugin()
+    rig.driver.set(5, **fault)
+    rig.driver.set(2, absent=0)
+    until(lambda: rig.offer(2) == HEALTHY, PATIENCE_SECONDS)
+    assert rig.run_pod("job", rig.ask(2, 6)) == [{"ASCEND_VISIBLE_DEVICES": "2,6"}]
+
+
+def test_no_restart_trades_a_chip_in_service_for_another(rig):
+    rig.set_constants(**QUICK_SEARCH)
+    rig.driver.set(2, absent=1)
+    rig.start_plugin()
+    rig.driver.set(5, fail_die=-8010)  # it serves on, but a new process could not identify it
+    rig.driver.set(2, absent=0)
+    wait_for_searches(rig, 2)
+    assert_undisturbed(rig, [4, 5])
+
+
+def test_after_the_first_minutes_a_complete_node_searches_rarely_until_it_loses_a_chip(rig):
+    rig.set_constants(**QUICK_SEARCH, URGENT_AFTER_START_SECONDS=0, LOST_CHIP_SECONDS=6)
+    rig.start_plugin()
+    assert stays(lambda: count_searches(rig) == 0, 2)
+    rig.driver.set(5, fail_health=-8012)
+    wait_for_searches(rig, 1)
+
+
+def test_routine_search_finds_a_chip_that_nobody_missed(rig):
+    rig.set_constants(**QUICK_SEARCH, URGENT_AFTER_START_SECONDS=0, ROUTINE_SEARCH_SECONDS=2)
+    rig.driver.set(7, absent=1)
+    rig.start_plugin()
+    rig.driver.set(7, absent=0)
+    until(lambda: rig.offer(7) == HEALTHY, PATIENCE_SECONDS)
+
+
+def test_restart_for_a_new_chip_waits_for_the_allocation_in_flight(rig):
+    rig.set_constants(**QUICK_SEARCH, ALLOCATE_SECONDS=PATIENCE_SECONDS)
+    rig.driver.set(7, absent=1)
+    plugin = rig.start_plugin()
+
+    def add_chip():
+        rig.driver.set(7, absent=0)
+        until(lambda: "the plugin restarts" in plugin.log(), PATIENCE_SECONDS)
+
+    pod = rig.assign("job", rig.ask(3))
+    device_ids = rig.kubelet.choose(1)
+    rig.kubelet.add_pod(pod)
+    rig.api.faults.append(Fault("GET /api/v1/pods", before=add_chip, after=lambda: time.sleep(0.5)))
+    assert dict(rig.kubelet.allocate(device_ids).envs) == {"ASCEND_VISIBLE_DEVICES": "3"}
+    until(lambda: rig.offer(7) == HEALTHY and not rig.lock(), PATIENCE_SECONDS)

@@ -1,0 +1,122 @@
+"""Day-to-day work on a node: cordoning a chip, node configs for many nodes, and labels."""
+
+import json
+import re
+
+import pytest
+
+from testbed.driver import DRIVER_VERSION
+from testbed.kubelet import AdmissionError
+from testbed.process import until
+from tests.checking import find_row, list_findings, run_check
+from tests.helpers import HEALTHY, stays
+
+CORDON = "ascend-device-plugin/cordon"
+
+
+@pytest.fixture
+def rig(make_rig):
+    rig = make_rig()
+    rig.set_constants(REPORT_SECONDS=0.5, REPORT_JITTER_SECONDS=0)
+    return rig
+
+
+def list_closed(rig):
+    """The chips on which the scheduler can place nothing."""
+    return [physical_id for physical_id in rig.driver.chips if not rig.offer(physical_id)[2]]
+
+
+def test_cordon_stops_new_pods_and_leaves_running_ones_and_their_metrics(rig):
+    rig.start_with_metrics()
+    rig.run_pod("running", rig.ask(2, template="vir05_1c_16g"))
+    rig.annotate_node({CORDON: f"2, {rig.driver.uuid(5)}"})
+    until(lambda: list_closed(rig) == [2, 5])
+    with pytest.raises(AdmissionError, match="chip 5 .*cordoned"):
+        rig.admit(rig.assign("late", rig.ask(5)))
+    until(lambda: not rig.lock())
+    assert rig.run_pod("other", rig.ask(3)) == [{"ASCEND_VISIBLE_DEVICES": "3"}]
+    rig.restart_kubelet()
+    assert len(rig.kubelet.healthy()) == 32  # a kubelet that restarts fails a pod whose devices are unhealthy
+    until(lambda: rig.scrape("hami_vgpu_memory_limit_bytes", pod="running", device_uuid=rig.driver.uuid(2)))
+    assert rig.scrape("ascend_device_plugin_chip_healthy", id=2) == [1]
+    until(lambda: all(any(rig.driver.uuid(n) in event for event in rig.events("ChipCordoned")) for n in (2, 5)))
+    assert rig.events("ChipFenced") == []
+
+    rig.annotate_node({CORDON: None})
+    until(lambda: list_closed(rig) == [] and rig.events("ChipUncordoned"))
+    assert rig.run_pod("after", rig.ask(5)) == [{"ASCEND_VISIBLE_DEVICES": "5"}]
+
+
+def test_plugin_that_starts_on_a_cordoned_chip_never_offers_it(rig):
+    rig.annotate_node({CORDON: "4"})
+    rig.start_plugin()
+    assert list_closed(rig) == [4]
+
+
+def test_cordon_holds_through_an_api_outage(rig):
+    rig.annotate_node({CORDON: "4"})
+    rig.start_plugin("--standalone")
+    until(lambda: rig.kubelet.devices["Ascend910-4"] == "Unhealthy")
+    rig.api.stop()
+    assert stays(lambda: rig.kubelet.devices["Ascend910-4"] == "Unhealthy", 2)
+
+
+def test_standalone_cordon_shows_the_chip_as_unhealthy(rig):
+    rig.start_plugin("--standalone")
+    rig.annotate_node({CORDON: "2,5"})
+    until(lambda: set(rig.kubelet.devices) - set(rig.kubelet.healthy()) == {"Ascend910-2", "Ascend910-5"})
+    until(lambda: rig.events("ChipCordoned"))
+    rig.annotate_node({CORDON: ""})
+    until(lambda: len(rig.kubelet.healthy()) == 8)
+
+
+@pytest.mark.parametrize("bad", ["9", "two", "1-3", "²"])
+def test_bad_cordon_value_is_a_warning_and_the_good_ones_count(rig, bad):
+    plugin = rig.start_plugin()
+    rig.annotate_node({CORDON: f"6,{bad}"})
+    until(lambda: list_closed(rig) == [6])
+    assert bad.upper() in plugin.wait_for_log("WARNING .*ascend-device-plugin/cordon")
+    (event,) = until(lambda: rig.events("ConfigWarning"))
+    assert bad.upper() in event
+
+
+def test_check_shows_a_cordon_and_does_not_take_it_for_a_fault(rig):
+    rig.annotate_node({CORDON: "2,nonsense"})
+    rig.start_plugin()
+    until(lambda: list_closed(rig) == [2])
+    output = run_check(rig, 0, "warn .*NONSENSE")
+    assert "cordoned" in find_row(output, rig.driver.uuid(2))
+    assert list_findings(output, "fail") == []
+
+
+@pytest.mark.parametrize(
+    ("names", "filtered"),
+    [
+        (["npu-*"], 0),
+        (["npu-b-*", "npu-node-?"], 1),
+        (["npu-*", "npu-node-a"], 1),
+        (["npu-node-[ab]", "*"], 0),
+        (["node-*", "npu-node", "NPU-*"], None),
+    ],
+)
+def test_node_config_entry_is_chosen_by_exact_name_or_else_by_the_first_pattern(rig, names, filtered):
+    entries = [{"name": name, "filterDevices": {"index": [card]}} for card, name in enumerate(names)]
+    rig.node_config_file.write_text(json.dumps({"nodes": entries}))
+    rig.start_plugin()
+    assert [n for n in range(8) if rig.offer(n) != HEALTHY] == ([] if filtered is None else [filtered])
+
+
+def test_labels_come_with_the_first_report(make_rig):
+    rig = make_rig()
+    rig.start_plugin()
+    labels = {"node.kubernetes.io/npu.chip.name": "910B3", "huawei.com/driver.version": DRIVER_VERSION}
+    assert rig.api.node_labels() == {"kubernetes.io/hostname": "npu-node-a", **labels}
+    assert sum(request.startswith("PATCH") for request in rig.api.requests) == 1
+
+
+@pytest.mark.parametrize("version", [{"fail_version": -8255}, {"version": "25.5.1 (beta+7)"}, {"version": "1" * 70}])
+def test_driver_version_that_cannot_be_a_label_does_not_cost_the_report(rig, version):
+    rig.driver.set_driver(**version)
+    rig.start_plugin()
+    label = rig.api.node_labels().get("huawei.com/driver.version", "")
+    assert re.fullmatch(r"([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?", label)  # the API server's rule
