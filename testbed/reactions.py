@@ -1,10 +1,11 @@
-"""The second half of `make bench`: how soon the daemon reacts to each fault, on the simulated node."""
+"""The second half of `make bench`: how soon the plugin reacts to each fault, on the simulated node."""
 
 from __future__ import annotations
 
 import random
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -14,11 +15,15 @@ from testbed.process import until
 from testbed.rig import Rig
 from testbed.scheduler import LOCK, format_lock
 
+HEALTHY = ({"Healthy"}, True, 4)
+UNHEALTHY = ({"Unhealthy"}, False, 0)
+SEARCHES_WHILE_BACKING_OFF = 4  # after 5, 10, 20 and 40 s
 
-def time_until(cause: Callable[[], object], effect: Callable[[], object]) -> float:
+
+def time_until(cause: Callable[[], object], effect: Callable[[], object], every: float = 0.005) -> float:
     started = time.monotonic()
     cause()
-    until(effect, 90, every=0.005)
+    until(effect, 120, every=every)
     return time.monotonic() - started
 
 
@@ -27,7 +32,8 @@ def show(figure: str, seconds: list[float], limit: float) -> None:
 
 
 def time_hung_allocate(rig: Rig) -> float:
-    pod, started = rig.assign("job", rig.ask(7)), time.monotonic()
+    pod = rig.assign("job", rig.ask(7))
+    started = time.monotonic()
     rig.api.faults.append(Fault(times=float("inf"), delay=60))
     with suppress(AdmissionError):
         rig.admit(pod)
@@ -35,14 +41,23 @@ def time_hung_allocate(rig: Rig) -> float:
     return time.monotonic() - started
 
 
-def main() -> None:
+def time_late_chip() -> float:
+    """The worst time: the plugin's searches have backed off to their longest wait, and one has just begun."""
+    with Rig() as rig:
+        rig.driver.set(7, absent=1)
+        rig.start_plugin()
+        until(lambda: len(rig.driver.init_pids()) > SEARCHES_WHILE_BACKING_OFF, 120, every=0.2)
+        return time_until(partial(rig.driver.set, 7, absent=0), lambda: rig.offer(7) == HEALTHY, every=0.2)
+
+
+def time_faults() -> None:
     chance = random.Random(1)
     with Rig() as rig:
-        daemon = rig.start_with_metrics()
+        plugin = rig.start_with_metrics()
 
         def time_chip(physical_id: int, healthy: bool, **change: object) -> float:
             time.sleep(chance.random())  # any phase of the poll
-            offer = ({"Healthy"}, True, 4) if healthy else ({"Unhealthy"}, False, 0)
+            offer = HEALTHY if healthy else UNHEALTHY
             return time_until(partial(rig.driver.set, physical_id, **change), lambda: rig.offer(physical_id) == offer)
 
         def time_relisting() -> float:
@@ -52,22 +67,29 @@ def main() -> None:
             return rig.kubelet.listed_at - rig.kubelet.started_at
 
         faults: list[dict[str, int]] = [{"health": 2}, {"health": 0xFFFFFFFF}, {"fail_health": -8010}]
-        show("chip fault to fenced", [time_chip(n, False, **faults[n % 3]) for n in range(8)], 2)
+        show("chip fault to unhealthy", [time_chip(n, False, **faults[n % 3]) for n in range(8)], 2)
         show("recovery to offered", [time_chip(n, True, health=0, fail_health=0) for n in range(8)], 6)
         show("new kubelet socket to device list", [time_relisting() for _ in range(10)], 0.3)
-        show("hung call to fenced", [time_chip(n, False, hang="all") for n in range(2)], 10)
-        show("chip fault to fenced, beside hung calls", [time_chip(n, False, health=2) for n in range(2, 5)], 2)
+        show("hung call to unhealthy", [time_chip(n, False, hang="all") for n in range(2)], 10)
+        show("chip fault to unhealthy, beside hung calls", [time_chip(n, False, health=2) for n in range(2, 5)], 2)
         rig.api.stop()
         rig.driver.set(5, health=2)
         time.sleep(20)
         show("API server back to report", [time_until(rig.api.start, lambda: rig.offer(5)[2] == 0)], 10)
-        lock = partial(rig.api.annotate_node, {LOCK: format_lock("gone")})  # the worst time: just after a report
+        lock = partial(rig.annotate_node, {LOCK: format_lock("gone")})  # the worst time: just after a report
         time.sleep(0.5)
-        show("dead lock to released", [time_until(lock, lambda: not rig.lock())], 45)
+        show("stale lock to released", [time_until(lock, lambda: not rig.lock())], 45)
         show("Allocate under a hung API server, until the kubelet is free", [time_hung_allocate(rig)], 30)
         rig.driver.set(6, hang="all")
         time.sleep(1.5)
-        show("SIGTERM to exit, during a hung call", [time_until(daemon.stop, lambda: daemon.wait() == 0)], 3)
+        show("SIGTERM to exit, during a hung call", [time_until(plugin.stop, lambda: plugin.wait() == 0)], 3)
+
+
+def main() -> None:
+    with ThreadPoolExecutor() as pool:
+        late_chip = pool.submit(time_late_chip)  # over two minutes of waiting, on a node of its own
+        time_faults()
+        show("kernel gets a chip until it is offered", [late_chip.result()], 90)
 
 
 if __name__ == "__main__":
