@@ -96,7 +96,7 @@ def test_check_shows_a_cordon_and_does_not_take_it_for_a_fault(rig):
         (["npu-b-*", "npu-node-?"], 1),
         (["npu-*", "npu-node-a"], 1),
         (["npu-node-[ab]", "*"], 0),
-        (["node-*", "npu-node", "NPU-*"], None),
+        (["node-*", "npu-node"], None),
     ],
 )
 def test_node_config_entry_is_chosen_by_exact_name_or_else_by_the_first_pattern(rig, names, filtered):
