@@ -83,7 +83,7 @@ def test_release_in_another_namespace_serves_a_pod_and_leaves_what_others_use(cl
     assert "ascend" in cluster.kubectl("get", "runtimeclass")
 
 
-def test_standalone_release_serves_a_pod_and_leaves_a_runtime_class_that_is_there(cluster, helm, labelled):
+def test_standalone_release_serves_a_pod_and_leaves_an_existing_runtime_class(cluster, device_nodes, helm, labelled):
     api = "node.k8s.io/v1" if cluster.version >= (1, 20) else "node.k8s.io/v1beta1"
     cluster.api("POST", f"/apis/{api}/runtimeclasses", {"metadata": {"name": "ascend"}, "handler": "theirs"})
     helm("install", CHART, standalone=True)

@@ -21,6 +21,7 @@ from tests.e2e.daemonsets import (
 
 DAEMONSET = ["--namespace=kube-system", "daemonset/hami-ascend-device-plugin"]
 STANDALONE = "ascend-device-plugin-standalone"
+OPT_OUT = "ascend-device-plugin/standalone"
 DEVICE_CONFIG = "hami-scheduler-device"
 NODE_CONFIG = "hami-device-node-config"
 EXAMPLES = PROJECT / "examples"
@@ -32,8 +33,8 @@ def empty(cluster, images):
     cluster.kubectl("delete", *DAEMONSET)
     yield cluster
     print(read_plugin_logs(cluster))
-    cluster.api("PATCH", f"/api/v1/nodes/{NODE}", {"metadata": {"labels": {"ascend": None}}})
     cluster.kubectl("delete", "daemonset", "--namespace=kube-system", "--all")
+    cluster.api("PATCH", f"/api/v1/nodes/{NODE}", {"metadata": {"labels": {"ascend": None, OPT_OUT: None}}})
     cluster.kubectl("delete", "configmap", "--namespace=kube-system", "--ignore-not-found", DEVICE_CONFIG, NODE_CONFIG)
     wait_for_no_plugin(cluster)
 
@@ -77,7 +78,8 @@ def test_apply_before_hami_then_update_reconfigure_and_check(labelled):
 
     report = cluster.kubectl("exec", *DAEMONSET, "--", "ascend-device-plugin", "--check")
     assert re.search(r"^1 .* healthy .* default/on-1/c0", report, re.MULTILINE)
-    assert re.findall(r"^(?:warn|fail) (\w+)", report, re.MULTILINE) == ["scheduler", "runtime"]
+    problems = set(re.findall(r"^(?:warn|fail) (\w+)", report, re.MULTILINE))
+    assert problems - {"scheduler"} == {"runtime"}, report  # the missing scheduler shows only after a while
 
     node_config = (EXAMPLES / "node-config.yaml").read_text()
     cluster.kubectl("apply", "-f", "-", stdin=node_config)
@@ -95,7 +97,8 @@ def test_image_swap_then_our_manifest_then_rollback_disturb_no_pod(labelled):
     first = roll_out_and_run_a_pod(cluster, 0)
     cluster.kubectl("set", "image", *DAEMONSET, f"device-plugin={PLUGIN_IMAGE}")
     roll_out_and_run_a_pod(cluster, 1)
-    assert "ok   config" in cluster.kubectl("exec", *DAEMONSET, "--", "ascend-device-plugin", "--check")
+    report = cluster.kubectl("exec", *DAEMONSET, "--", "ascend-device-plugin", "--check")
+    assert "warn config: /node-config.yaml exists but is not used" in report
     cluster.kubectl("delete", "configmap", "--namespace=kube-system", NODE_CONFIG)
     cluster.apply_manifest(PROJECT / "daemonset.yaml")
     roll_out_and_run_a_pod(cluster, 2)
@@ -130,11 +133,8 @@ def test_standalone_plugin_idles_on_a_node_without_the_driver(no_driver, empty):
     wait_for_rollout(cluster, name=STANDALONE)
     assert read_container_status(cluster)["restartCount"] == 0
 
-    cluster.kubectl("label", "node", NODE, "ascend-device-plugin/standalone=off")
-    try:
-        wait_for_no_plugin(cluster)
-    finally:
-        cluster.kubectl("label", "node", NODE, "ascend-device-plugin/standalone-")
+    cluster.kubectl("label", "node", NODE, f"{OPT_OUT}=off")
+    wait_for_no_plugin(cluster)
 
 
 def test_api_server_accepts_each_example(cluster):

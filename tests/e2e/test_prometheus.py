@@ -45,6 +45,8 @@ def start_troubled_node(rig):
 
 
 def start_standalone_node(rig):
+    """Two of its chips have one UUID, which must not break the joins of the whole fleet."""
+    rig.driver.set(5, uuid=rig.driver.uuid(4))
     rig.start_with_metrics("--standalone")
     rig.run_pod("training", rig.ask(0, 1))
 

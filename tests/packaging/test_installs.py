@@ -1,5 +1,6 @@
 """Each way to install the program gives one that serves a pod. These tests download packages."""
 
+import functools
 import glob
 import os
 import re
@@ -15,12 +16,22 @@ from testbed.driver import PROJECT
 from testbed.process import run, until
 
 PROGRAM = ["ascend_device_plugin.py", "deviceplugin_pb2.py", "deviceplugin_pb2_grpc.py"]
+DEPLOYMENT = [
+    "config.yaml",
+    "daemonset.yaml",
+    "daemonset-standalone.yaml",
+    "Dockerfile",
+    "Makefile",
+    "charts/ascend-device-plugin/Chart.yaml",
+    "charts/ascend-device-plugin/files/alerts.yaml",
+]
 OLDEST = [
     f"{name}=={floor}"
     for name, floor in re.findall(r'"(grpcio|protobuf|PyYAML)>=([\d.]+)"', (PROJECT / "pyproject.toml").read_text())
 ]
 ARM64_TOOLS = ["qemu-aarch64-static", "aarch64-linux-gnu-gcc"]
 OFFLINE = ["--no-index", "--find-links=wheels", "-r", "requirements.txt"]
+NO_NETWORK = ["unshare", "--map-root-user", "--net"]
 NO_INDEX = {"PATH": os.environ["PATH"], "PIP_CONFIG_FILE": os.devnull}
 
 
@@ -40,10 +51,10 @@ def find_python(version):
     return own / "bin/python"
 
 
-def make_environment(folder, python, *requirements, **options):
-    run(python, "-m", "venv", folder / "venv")
-    run(folder / "venv/bin/pip", "install", *requirements, cwd=folder, **options)
-    return folder / "venv/bin"
+def make_environment(directory, python, *requirements, **options):
+    run(python, "-m", "venv", directory / "venv")
+    run(directory / "venv/bin/pip", "install", *requirements, cwd=directory, **options)
+    return directory / "venv/bin"
 
 
 def assert_serves_a_pod(rig, *command, find_driver=True):
@@ -52,8 +63,7 @@ def assert_serves_a_pod(rig, *command, find_driver=True):
     if find_driver:  # by starting itself anew, which an emulated process cannot
         del rig.environment["LD_LIBRARY_PATH"]
     daemon = rig.start_with_metrics()
-    rig.kubelet.restart()
-    daemon.wait_for_log("registered.*(\n.*)+registered")
+    rig.restart_kubelet()
     until(rig.kubelet.healthy)
     expected = [{"ASCEND_VISIBLE_DEVICES": "3", "ASCEND_VNPU_SPECS": "vir05_1c_16g"}]
     assert rig.run_pod("job", rig.ask(3, template="vir05_1c_16g")) == expected
@@ -86,22 +96,52 @@ def test_pip_install_gives_the_command(rig, tmp_path, source):
     assert_serves_a_pod(rig, command)
 
 
-def unpack_bundle(architecture, folder):
-    name = f"ascend-device-plugin-{__version__}-{architecture}"
+@functools.cache
+def make_bundle(architecture):
     run("make", f"bundle-{architecture}", cwd=PROJECT)
-    run("tar", "-xzf", PROJECT / f"dist/{name}.tar.gz", cwd=folder)
-    checked = run("sha256sum", "--check", "SHA256SUMS", cwd=folder / name)
-    assert all(f"./{file}: OK" in checked for file in [*PROGRAM, "config.yaml", "daemonset.yaml", "Dockerfile"])
-    return folder / name
+    return f"ascend-device-plugin-{__version__}-{architecture}"
 
 
-def test_amd64_bundle_installs_and_runs_with_no_network(rig, tmp_path):
+def unpack_bundle(architecture, directory):
+    name = make_bundle(architecture)
+    run("tar", "-xzf", PROJECT / f"dist/{name}.tar.gz", cwd=directory)
+    checked = run("sha256sum", "--check", "SHA256SUMS", cwd=directory / name)
+    assert all(f"./{file}: OK" in checked for file in [*PROGRAM, *DEPLOYMENT])
+    return directory / name
+
+
+def test_amd64_bundle_installs_the_command_with_no_network(rig, tmp_path):
     bundle = unpack_bundle("amd64", tmp_path)
     run(sys.executable, "-m", "venv", bundle / "venv")
-    offline = ["unshare", "--map-root-user", "--net"]
-    run(*offline, "venv/bin/pip", "install", *OFFLINE, cwd=bundle, env=NO_INDEX)
-    assert run(*offline, "venv/bin/python", PROGRAM[0], "--version", cwd=bundle) == f"version: {__version__}\n"
-    assert_serves_a_pod(rig, bundle / "venv/bin/python", bundle / PROGRAM[0])
+    install = ["venv/bin/pip", "install", "--no-index", "--find-links=wheels", "ascend-device-plugin"]
+    run(*NO_NETWORK, *install, cwd=bundle, env=NO_INDEX)
+    command = bundle / "venv/bin/ascend-device-plugin"
+    assert run(*NO_NETWORK, command, "--version", cwd="/") == f"version: {__version__}\n"
+    assert_serves_a_pod(rig, command)
+
+
+def test_amd64_bundle_runs_the_demo_and_tests_from_its_own_wheels(tmp_path):
+    """On the oldest Python, which needs the most packages."""
+    bundle = unpack_bundle("amd64", tmp_path)
+    run(*NO_NETWORK, "make", ".venv/dev", f"PYTHON={find_python('3.9')}", cwd=bundle, env=NO_INDEX)
+    assert "ASCEND_VISIBLE_DEVICES" in run("make", "demo", cwd=bundle, env=NO_INDEX)
+    pytest_there = [".venv/bin/python", "-m", "pytest", "-q"]
+    assert "tests collected" in run(*pytest_there, "--collect-only", cwd=bundle, env=NO_INDEX)
+    assert "passed" in run(*pytest_there, "tests/test_examples.py", cwd=bundle, env=NO_INDEX)
+
+
+def test_bundle_has_every_file_and_target_that_its_docs_name(tmp_path):
+    bundle = unpack_bundle("amd64", tmp_path)
+    docs = "".join(page.read_text() for page in [*bundle.glob("README*.md"), *bundle.glob("docs/**/*.md")])
+    tracked = set(run("git", "ls-files", cwd=PROJECT).split())
+    named = tracked & {word.rstrip(".") for word in re.findall(r"[\w./-]+", docs, re.ASCII)}
+    assert {"daemonset.yaml", "config.yaml"} <= named
+    assert [name for name in named if not (bundle / name).exists()] == []
+
+    targets = set(re.findall(r"(?:^|`)make ([a-z][a-z0-9-]+)", docs, re.MULTILINE))
+    assert {"demo", "image"} <= targets
+    recipes = run("make", "--dry-run", *targets, cwd=bundle)
+    assert [name for name in tracked & set(recipes.split()) if not (bundle / name).exists()] == []
 
 
 def test_arm64_bundle_has_every_wheel_for_every_python(tmp_path):
@@ -126,24 +166,25 @@ def test_generated_modules_are_those_of_the_proto_file(tmp_path):
     ]
 
 
-def fetch_arm64_python(folder):
-    """Debian's, unpacked into a folder. The machine's own package lists are left alone."""
+def fetch_arm64_python(directory):
+    """Debian's, unpacked into a directory. The machine's own package lists are left alone."""
     for name in ("state/lists/partial", "cache/archives/partial"):
-        (folder / name).mkdir(parents=True)
-    (folder / "status").touch()
-    settings = ["APT::Architecture=arm64", "APT::Architectures=arm64", f"Dir::State::status={folder}/status"]
-    settings += [f"Dir::State={folder}/state", f"Dir::Cache={folder}/cache", "APT::Sandbox::User=root"]
+        (directory / name).mkdir(parents=True)
+    (directory / "status").touch()
+    settings = ["APT::Architecture=arm64", "APT::Architectures=arm64", f"Dir::State::status={directory}/status"]
+    settings += [f"Dir::State={directory}/state", f"Dir::Cache={directory}/cache", "APT::Sandbox::User=root"]
     apt = ["apt-get", "-qq", *(f"-o{setting}" for setting in settings)]
     run(*apt, "update")
     run(*apt, "install", "--download-only", "--no-install-recommends", "python3", "libstdc++6")
-    for package in folder.glob("cache/archives/*.deb"):
-        run("dpkg", "-x", package, folder / "root")
-    return folder / "root"
+    for package in directory.glob("cache/archives/*.deb"):
+        run("dpkg", "-x", package, directory / "root")
+    return directory / "root"
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ARM64_TOOLS)), reason=f"needs Debian, {' and '.join(ARM64_TOOLS)}")
 def test_arm64_bundle_serves_a_pod_under_emulation(make_rig, tmp_path, monkeypatch):
-    bundle, root = unpack_bundle("arm64", tmp_path), fetch_arm64_python(tmp_path / "debian")
+    bundle = unpack_bundle("arm64", tmp_path)
+    root = fetch_arm64_python(tmp_path / "debian")
     emulator, compiler = ARM64_TOOLS
     python = [emulator, "-L", root, root / "usr/bin/python3"]
     machine, version = run(*python, "-c", "import platform as p; print(p.machine(), p.python_version())").split()
