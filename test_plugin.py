@@ -227,7 +227,7 @@ def test_node_config_without_its_top_key_is_refused():
 
 @pytest.mark.parametrize(("node_name", "count"), [("npu-a-1", 1), ("npu-a-2", 3), ("npu-b-1", 2), ("cpu-1", None)])
 def test_own_name_wins_over_the_first_pattern_that_matches(node_name, count):
-    entries = [("NPU-a-*", 1), ("npu-*", 2), ("npu-a-2", 3)]
+    entries = [("npu-[9-0]", 9), ("NPU-a-*", 1), ("npu-*", 2), ("npu-a-2", 3)]
     nodes = json.dumps({"nodes": [{"name": name, "vDeviceCount": number} for name, number in entries]})
     assert load_config(nodes=nodes, node_name=node_name).settings.device_count == count
 
@@ -284,6 +284,23 @@ def test_chip_is_healthy_again_three_seconds_after_its_last_fault():
     recovering = judge(now=102.9, previous=judge(now=100, health_level=2))
     assert (recovering.state.name, recovering.is_healthy()) == ("RECOVERING", False)
     assert judge(now=103.1, previous=recovering).is_healthy()
+
+
+@pytest.mark.parametrize(
+    ("readings", "found", "gained"),
+    [
+        ({"health_level": 0}, {0, 1}, {1}),
+        ({"health_level": 0}, {1}, set()),
+        ({"health_level": 3}, {1}, {1}),
+        ({"health_level": 0, "polling_since": 0}, {1}, {1}),
+        ({"health_level": 0, "polling_since": 0}, {0}, set()),
+        ({"answered_at": 90}, {0}, set()),
+        ({"answered_at": 30}, {0}, {0}),
+    ],
+    ids=["more", "costs-one", "dead", "hung", "slow", "being-reset", "lost"],
+)
+def test_restart_must_gain_a_chip_and_cost_no_working_one(readings, found, gained):
+    assert plugin.list_chips_to_gain(found, [plugin.ChipRecord(chip(0), **readings)], now=100) == gained
 
 
 def test_910c_die_that_is_down_does_not_take_chip_0s_place():
@@ -382,6 +399,12 @@ def in_state(*states):
     return {"phase": "Running", "containerStatuses": statuses}
 
 
+RUNS = pod("a", ONE, status=in_state(RUNNING))
+PULLS = pod("a", ONE, status=in_state({"waiting": {"reason": "ImagePullBackOff"}}) | SEEN | {"phase": "Pending"})
+INIT_DONE = {"initContainerStatuses": [{"name": "c0", "state": {"terminated": {"exitCode": 0}}}]}
+CRASHED_AFTER_INIT = pod("a", ONE._replace(init=True), ONE, status=in_state() | INIT_DONE)
+
+
 def names_of(candidates):
     return [f"{candidate.pod.name}/{candidate.container.name}" for candidate in candidates]
 
@@ -398,7 +421,15 @@ def names_of(candidates):
         pytest.param([pod("a", ONE), pod("refused", ONE)], kubelet("a", "refused"), ["a/c0"], id="refused"),
         pytest.param([pod("a", ONE), pod("b", ONE, assigned=False)], kubelet("a", "b"), ["a/c0", "b/c0"], id="rival"),
         pytest.param([pod("a", ONE, ONE, status=in_state(RUNNING, {}))], kubelet("a"), ["a/c1"], id="restart"),
-        pytest.param([pod("a", ONE, ONE, status=in_state(RUNNING, {}))], kubelet("a", minor=23), ["a/c0"], id="1.23"),
+        pytest.param(
+            [pod("a", ONE, ONE, status=in_state(RUNNING, {}))], kubelet("a", minor=23), ["a/c0", "a/c1"], id="1.23"
+        ),
+        pytest.param(
+            [pod("a", ONE, ONE, status=in_state(RUNNING, RUNNING))], kubelet("a", minor=23), ["a/c0"], id="start"
+        ),
+        pytest.param([RUNS, pod("b", ONE, status=in_state({}))], kubelet("a", "b", minor=23), ["b/c0"], id="crashed"),
+        pytest.param([PULLS, pod("b", ONE, status=in_state({}))], kubelet("a", "b"), ["a/c0", "b/c0"], id="pulling"),
+        pytest.param([CRASHED_AFTER_INIT], kubelet("a"), ["a/c0", "a/c1"], id="after-init"),
     ],
 )
 def test_candidates_are_those_that_the_kubelet_could_be_asking_about(pods, state, expected):
@@ -411,7 +442,7 @@ def pending(name, version, uid=None, half_served=False):
 
 
 def test_two_pods_with_fresh_names_are_never_guessed_between():
-    assert plugin.choose_candidate([pending("a", 1), pending("b", 2)], plugin.NameHistory(), has_waited=True) is None
+    assert plugin.choose_candidate([pending("a", 1), pending("b", 2)], plugin.NameHistory(), kubelet(), 2) is None
 
 
 @pytest.mark.parametrize(
@@ -425,15 +456,40 @@ def test_two_pods_with_fresh_names_are_never_guessed_between():
 )
 def test_namesake_yields_to_the_pod_that_was_bound_first_but_only_after_a_wait(history):
     candidates = [pending("a", 9), pending("b", 5)]
-    assert plugin.choose_candidate(candidates, history, has_waited=False) is None
-    assert plugin.choose_candidate(candidates, history, has_waited=True) == candidates[1]
-    assert plugin.choose_candidate(candidates, history.only_listed([]), has_waited=True) is None
+    assert plugin.choose_candidate(candidates, history, kubelet(), 1.9) is None
+    assert plugin.choose_candidate(candidates, history, kubelet(), 2) == candidates[1]
+    assert plugin.choose_candidate(candidates, history.only_listed([]), kubelet(), 2) is None
+
+
+def test_kubelet_that_lists_rejected_pods_gets_longer_to_show_a_rejection():
+    history = plugin.NameHistory().with_reply(pending("web-0", 1, uid="earlier"))
+    candidates = [pending("perhaps-rejected", 5), pending("web-0", 9)]
+    assert plugin.choose_candidate(candidates, history, kubelet(minor=29), 7) is None
+    assert plugin.choose_candidate(candidates, history, kubelet(minor=29), 8) == candidates[0]
+
+
+def test_order_of_binding_says_nothing_about_pods_that_run():
+    candidates = [replace(pending(name, 1), reason=plugin.CallReason.STARTING) for name in "ab"]
+    assert plugin.choose_candidate(candidates, plugin.NameHistory().with_reply(candidates[0]), kubelet(), 25) is None
+
+
+@pytest.mark.parametrize(("minor", "asks"), [(18, False), (22, True), (29, True), (31, False), (0, True)])
+def test_only_some_kubelets_ask_about_finished_pods(minor, asks):
+    finished = [pod("a", ONE, status={"phase": "Succeeded"})]
+    assert plugin.may_ask_for_finished_pod(finished, MODEL, 1, kubelet("a", minor=minor)) == asks
+    assert not plugin.may_ask_for_finished_pod(finished, MODEL, 2, kubelet("a", minor=minor))
+    assert not plugin.may_ask_for_finished_pod(finished, MODEL, 1, kubelet("b", minor=minor))
+
+
+def test_lock_of_an_admitted_pod_is_stale_even_if_our_patch_was_lost():
+    assert plugin.explain_stale_lock([PULLS]) == "its pod is already served or refused"
+    assert plugin.explain_stale_lock([pod("waiting", ONE)]) == ""
 
 
 def test_our_own_patch_does_not_move_a_pod_back_in_the_queue():
     history = plugin.NameHistory().with_reply(pending("a", 3))
     patched = pending("a", 9)
-    assert plugin.choose_candidate([pending("b", 5), patched], history, has_waited=True) == patched
+    assert plugin.choose_candidate([pending("b", 5), patched], history, kubelet(), 2) == patched
 
 
 def test_half_served_pod_goes_first():
