@@ -468,6 +468,14 @@ def test_kubelet_that_lists_rejected_pods_gets_longer_to_show_a_rejection():
     assert plugin.choose_candidate(candidates, history, kubelet(minor=29), 8) == candidates[0]
 
 
+@pytest.mark.parametrize(("kubelet_start", "expected"), [("10:00:00", ["a/c1"]), ("10:00:05", ["a/c0", "a/c1"])])
+def test_exit_that_this_kubelet_reported_shows_which_container_starts(kubelet_start, expected):
+    crashed = {"terminated": {"exitCode": 1, "finishedAt": "2026-03-02T10:00:05Z"}}
+    pods = [pod("a", ONE, ONE, status=in_state(RUNNING, crashed))]
+    state = replace(kubelet("a", minor=23), start_time=f"2026-03-02T{kubelet_start}Z")
+    assert names_of(plugin.list_candidates(pods, MODEL, 1, state, [])) == expected
+
+
 def test_order_of_binding_says_nothing_about_pods_that_run():
     candidates = [replace(pending(name, 1), reason=plugin.CallReason.STARTING) for name in "ab"]
     assert plugin.choose_candidate(candidates, plugin.NameHistory().with_reply(candidates[0]), kubelet(), 25) is None
