@@ -17,13 +17,14 @@ from testbed.cluster import Cluster
 from testbed.driver import PRESETS, PROJECT, make_chip
 from testbed.process import MODULE, SCRIPT, Process
 
-PARTS = ("burst", "updates", "standalone", "start", "allocate", "idle", "reactions", "scale")
+PARTS = ("burst", "updates", "standalone", "start", "allocate", "idle", "scale", "reactions")
 
 
 @dataclass(frozen=True)
 class Counts:
     burst_pods: int
-    update_pods: int  # for each update strategy
+    surge_update_pods: int
+    plain_update_pods: int  # so many of these fail that fewer will do
     starts: int
     allocations: int
     standalone_allocations: int
@@ -35,7 +36,8 @@ class Counts:
 
 FULL = Counts(
     burst_pods=32,
-    update_pods=100,
+    surge_update_pods=100,
+    plain_update_pods=50,
     starts=15,
     allocations=200,
     standalone_allocations=1000,
@@ -46,7 +48,8 @@ FULL = Counts(
 )
 QUICK = Counts(
     burst_pods=4,
-    update_pods=12,
+    surge_update_pods=12,
+    plain_update_pods=6,
     starts=2,
     allocations=20,
     standalone_allocations=100,
@@ -116,14 +119,14 @@ def measure_with_stand_in(cluster: Cluster, parts: list[str], counts: Counts) ->
     if "allocate" in parts:
         timer.time_allocate(counts.allocations)
         print(f"the node object has {len(json.dumps(cluster.node(), separators=(',', ':')))} bytes")
-    # These two mostly wait, so they run side by side.
+    # The reactions mostly wait, so they run beside the remaining parts.
     reactions = start_reactions(cluster) if "reactions" in parts else None
     if "idle" in parts:
         watch_idle(cluster, plugin, idle_server, counts.scrapes)
-    if reactions:
-        show_reactions(reactions)
     if "scale" in parts:
         measure_scale(cluster, timer, idle_server, counts)
+    if reactions:
+        show_reactions(reactions)
 
 
 def main() -> None:
@@ -140,7 +143,7 @@ def main() -> None:
     if "burst" in parts:
         time_burst(cluster, counts.burst_pods)
     if "updates" in parts:
-        count_update_failures(cluster, counts.update_pods)
+        count_update_failures(cluster, counts.surge_update_pods, counts.plain_update_pods)
     measure_with_stand_in(cluster, parts, counts)
     print(f"\nall this took {time.monotonic() - started:.0f} s")
 

@@ -54,7 +54,7 @@ def time_burst_without_npus(cluster: Cluster, pod_count: int) -> float:
     return time.monotonic() - started
 
 
-def count_update_failures(cluster: Cluster, pod_count: int) -> None:
+def count_update_failures(cluster: Cluster, surge_pod_count: int, plain_pod_count: int) -> None:
     """Roll the real DaemonSet again and again while pods arrive: as shipped, then as before Kubernetes 1.22."""
     cluster.images.build_python()
     cluster.images.build_plugin(PLUGIN_IMAGE)
@@ -64,10 +64,10 @@ def count_update_failures(cluster: Cluster, pod_count: int) -> None:
     until(lambda: is_rolled_out(cluster) and cluster.report(), PATIENCE_SECONDS, every=0.2)
 
     if cluster.version >= (1, 22):
-        update_while_pods_arrive(cluster, pod_count, "with maxSurge")
+        update_while_pods_arrive(cluster, surge_pod_count, "with maxSurge")
     strategy = {"rollingUpdate": {"maxSurge": None, "maxUnavailable": 1}}
     cluster.api("PATCH", DAEMONSET_PATH, {"spec": {"updateStrategy": strategy}})
-    update_while_pods_arrive(cluster, pod_count, "without maxSurge")
+    update_while_pods_arrive(cluster, plain_pod_count, "without maxSurge")
 
     cluster.kubectl("label", "node", NODE, "ascend-")
     until(lambda: not cluster.api("GET", PLUGIN_PODS_PATH)["items"], PATIENCE_SECONDS, every=0.2)
