@@ -145,7 +145,6 @@ class Cluster:
         if "NPU_SANDBOX" not in os.environ:
             raise RuntimeError("a kubelet would change this host: use make e2e or make bench")
         self.directory = Path(os.environ["NPU_SANDBOX"], "cluster")
-        self.folder = self.directory
         (self.directory / "cni").mkdir(parents=True)
         self.version = read_kubernetes_version()
         self.authority = trustme.CA()
@@ -255,7 +254,7 @@ class Cluster:
         kubelet = self.processes["kubelet"].popen
         if kubelet.poll() is not None or kubelet.args != self._commands["kubelet"]:
             self.restart_kubelet()
-        until(self._has_no_pods, PATIENCE_SECONDS, every=0.1)
+        until(lambda: not self.list_device_ids(), PATIENCE_SECONDS, every=0.1)
         for name, process in self.processes.items():
             if name.startswith("plugin-"):
                 process.stop()
@@ -263,12 +262,6 @@ class Cluster:
         self.annotate_node(dict.fromkeys(ours))
         self.api("DELETE", "/api/v1/namespaces/default/events")
         until(lambda: not self._count_npus(), PATIENCE_SECONDS)
-
-    def _has_no_pods(self) -> bool:
-        try:
-            return not any(pod.namespace == "default" for pod in self._list_pod_resources())
-        except grpc.RpcError:  # the kubelet is still starting
-            return False
 
     # --- The plugin ---
 
@@ -349,15 +342,13 @@ class Cluster:
     def pod(self, name: str) -> Json:
         return self.api("GET", f"{PODS_PATH}/{name}")
 
-    def _list_pod_resources(self) -> list[Any]:
-        api = "v1" if self.version >= (1, 20) else "v1alpha1"
-        with grpc.insecure_channel(f"unix:{POD_RESOURCES_SOCKET}") as channel:
-            call: Any = channel.unary_unary(f"/{api}.PodResourcesLister/List")
-            return list(pb.ListPodResourcesResponse.FromString(call(b"", timeout=30)).pod_resources)
-
     def list_device_ids(self) -> dict[str, list[str]]:
-        """Of each pod that the kubelet has admitted, or is admitting."""
-        pods = self._list_pod_resources()
+        """Of each pod of the default namespace that the kubelet has admitted or is admitting. Waits for a kubelet."""
+        api = "v1" if self.version >= (1, 20) else "v1alpha1"
+        with grpc.insecure_channel(f"unix:{POD_RESOURCES_SOCKET}", [("grpc.max_reconnect_backoff_ms", 200)]) as channel:
+            call: Any = channel.unary_unary(f"/{api}.PodResourcesLister/List")
+            reply = pb.ListPodResourcesResponse.FromString(call(b"", timeout=PATIENCE_SECONDS, wait_for_ready=True))
+        pods = [pod for pod in reply.pod_resources if pod.namespace == "default"]
         device_ids: dict[str, list[str]] = {pod.name: [] for pod in pods}
         for pod in pods:
             for container in pod.containers:

@@ -62,10 +62,6 @@ def device_nodes():
         path.unlink()
 
 
-def serve(cluster, *flags, **options):
-    return cluster.start_plugin(*flags, **options)
-
-
 def identify(cluster, name):
     """What changes if a pod's containers are disturbed. Readiness is left out: a kubelet restart alone flips it."""
     status = cluster.pod(name)["status"]

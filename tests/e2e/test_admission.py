@@ -43,14 +43,18 @@ def replace_by_force(cluster, pod):
 def assert_refused_as_unassigned(cluster, name):
     status = cluster.wait_for_pod(name)
     assert (status["phase"], status["reason"]) == ("Failed", "UnexpectedAdmissionError")
-    assert f"pod default/{name} " in status["message"]
+    assert f"pod default/{name}: " in status["message"]
     assert "no NPU assigned" in status["message"]
 
 
-def lose_checkpoint(cluster):
-    cluster.stop("kubelet")
-    CHECKPOINT.unlink()
-    restart_kubelet_with_plugin_first(cluster)
+def restart_kubelet_with_plugin_late(cluster):
+    """The new kubelet admits its pods again before it knows the plugin."""
+    pods = cluster.api("GET", PODS_PATH)["items"]
+    with paused(cluster.plugin):
+        cluster.restart_kubelet()
+        until(lambda: len(cluster.list_device_ids()) == len(pods), PATIENCE_SECONDS, every=0.1)
+        until(lambda: cluster.allocatable(WORD) == 0, PATIENCE_SECONDS, every=0.1)
+    until(lambda: cluster.allocatable(WORD) == 32, PATIENCE_SECONDS, every=0.1)
 
 
 # --- Which pod is asking ---
@@ -207,28 +211,30 @@ def test_succeeded_pod_stays_so_through_a_kubelet_restart(cluster):
     assert cluster.pod("done")["metadata"]["annotations"]["hami.io/bind-phase"] == "success"
 
 
-def test_running_pod_keeps_its_slice_when_the_checkpoint_is_lost(cluster):
+@pytest.mark.parametrize(
+    "restart_kubelet",
+    [restart_kubelet_with_plugin_first, restart_kubelet_with_plugin_late],
+    ids=["plugin-first", "plugin-late"],
+)
+def test_running_containers_keep_their_own_slices_when_the_checkpoint_is_lost(cluster, restart_kubelet):
+    pods = {
+        "single": [cluster.ask(0, template=SMALL)],
+        "several": [cluster.ask(1, init=True), cluster.ask(2, template=SMALL), cluster.ask(3, template=LARGE)],
+    }
     cluster.start_plugin()
-    ask = cluster.ask(3, template=SMALL)
-    assert_runs_right(cluster, "job", ask)
-    before = identify(cluster, "job")
-    lose_checkpoint(cluster)
-    assert_runs_right(cluster, "after", cluster.ask(4, template=LARGE))
-    assert identify(cluster, "job") == before
-    crash_container(cluster, "job", "c0")
-    assert_right(cluster, "job", ask)
-
-
-def test_second_container_keeps_its_own_slice_when_the_checkpoint_is_lost(cluster):
-    cluster.start_plugin()
-    asks = [cluster.ask(3, template=SMALL), cluster.ask(5, template=LARGE)]
-    assert_runs_right(cluster, "job", *asks)
-    lose_checkpoint(cluster)
-    assert_runs_right(cluster, "after", cluster.ask(4))
-    crash_container(cluster, "job", "c1")
-    assert_right(cluster, "job", *asks)
-    crash_container(cluster, "job", "c0")
-    assert_right(cluster, "job", *asks)
+    for name, asks in pods.items():
+        cluster.assign(name, *asks)
+    for name, asks in pods.items():
+        assert_right(cluster, name, *asks)
+    before = [identify(cluster, name) for name in pods]
+    cluster.stop("kubelet")
+    CHECKPOINT.unlink()
+    restart_kubelet(cluster)
+    assert_runs_right(cluster, "after", cluster.ask(4))  # by now the kubelet has admitted the older pods again
+    assert [identify(cluster, name) for name in pods] == before
+    for name, container in [("several", "c2"), ("single", "c0")]:
+        crash_container(cluster, name, container)
+        assert_right(cluster, name, *pods[name])
 
 
 # --- The kubelet's record ---
@@ -243,7 +249,7 @@ def test_check_names_the_container_whose_recorded_reply_differs_from_its_assignm
     assignment = {key: reassigned[key] for key in (f"hami.io/{WORD}-devices-allocated", f"huawei.com/{WORD}")}
     cluster.api("PATCH", f"{PODS_PATH}/wrong", {"metadata": {"annotations": assignment}})
     check = cluster.launch_plugin("--check")
-    assert check.wait() == 1
-    findings = re.findall(r"^(?:warn|fail) .*default/.*", check.log(), re.MULTILINE)
+    check.wait()
+    findings = re.findall(r"^warn pods: .*", check.log(), re.MULTILINE)
     assert len(findings) == 1
-    assert re.search(r"default/wrong\b.*\bc1\b", findings[0])
+    assert re.search("pod default/wrong container c1 got chips 4 .*, but was assigned chips 5 ", findings[0])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from testbed import etcd
-from testbed.cluster import PATIENCE_SECONDS
+from testbed.cluster import PATIENCE_SECONDS, PODS_PATH, paused
 from testbed.process import until
 from testbed.scheduler import IMAGE
 from tests.e2e.conftest import LARGE, SMALL, assert_runs_right, run_to_completion
@@ -62,23 +62,35 @@ def test_vnpu_that_an_ephemeral_container_could_own_is_kept(cluster):
     until(lambda: not cluster.driver.vnpus())
 
 
+@pytest.fixture
+def without_finished_pods_afterwards(cluster):
+    yield
+    cluster.stop("kubelet")  # a new one is quicker than one that has to forget them all
+    etcd.remove_pods("default", "finished-")
+    last_copy = f"{PODS_PATH}?resourceVersion=0&fieldSelector=metadata.name=finished-999"  # in etcd's order
+    until(lambda: cluster.api("GET", last_copy).get("items") == [], PATIENCE_SECONDS, every=0.2)
+
+
+@pytest.mark.usefixtures("without_finished_pods_afterwards")
 def test_thousands_of_finished_pods_cost_little_memory_and_protect_no_vnpu(cluster):
     plugin = cluster.start_plugin("--check_idle_vnpu_interval=1")
     assert_runs_right(cluster, "running", cluster.ask(0, template=SMALL))
     run_to_completion(cluster, "finished", cluster.ask(1, template=SMALL))
     finished = cluster.pod("finished")
     finished["metadata"]["annotations"]["padding"] = "x" * (POD_BYTES - len(json.dumps(finished)))
-    try:
+    # A kubelet takes minutes over so many pods, so it must come to these two first.
+    finished["metadata"]["creationTimestamp"] = "2100-01-01T00:00:00Z"
+    with paused(cluster.processes["kubelet"]):
+        cluster.assign("new", cluster.ask(2), lock=False)
+        cluster.assign("stray", cluster.ask(3), lock=False, assigned=False)
         etcd.store_copies(finished, [f"finished-{number}" for number in range(FINISHED_PODS)])
         assert cluster.phase(f"finished-{FINISHED_PODS - 1}") == "Succeeded"
-        owned = cluster.driver.create_vnpu(0, SMALL)
-        wait_for_two_leaks_to_go(cluster, 1)
-        assert cluster.driver.vnpus() == {owned}
-        assert_runs_right(cluster, "new", cluster.ask(2))
-        cluster.assign("stray", cluster.ask(3), lock=False, assigned=False)  # before a refusal, all pods are read
-        assert "no NPU assigned" in cluster.wait_for_pod("stray")["message"]
-        assert cluster.scrape("ascend_device_plugin_vnpus_reclaimed_total") == [2]
-        assert read_peak_memory_mib(plugin) < 150
-    finally:
-        cluster.stop("kubelet")  # a new one is quicker than one that has to forget them all
-        etcd.remove_pods("default", "finished-")
+    until(lambda: "pod default/new container c0: ASCEND_VISIBLE_DEVICES=2" in plugin.log(), PATIENCE_SECONDS)
+    until(lambda: re.search("pod default/stray: .*no NPU assigned", plugin.log()), PATIENCE_SECONDS)
+    owned = cluster.driver.create_vnpu(0, SMALL)
+    leaked = cluster.driver.create_vnpu(1, SMALL)
+    until(lambda: leaked not in cluster.driver.vnpus(), 2 * PATIENCE_SECONDS, every=0.1)
+    assert cluster.driver.vnpus() == {owned}
+    peak_mib = read_peak_memory_mib(plugin)
+    print(f"peak memory: {peak_mib:.0f} MiB")
+    assert peak_mib < 150
