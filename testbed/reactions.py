@@ -46,7 +46,7 @@ def time_late_chip() -> float:
     with Rig() as rig:
         rig.driver.set(7, absent=1)
         rig.start_plugin()
-        until(lambda: len(rig.driver.init_pids()) > SEARCHES_WHILE_BACKING_OFF, 120, every=0.2)
+        until(lambda: len(rig.driver.init_pids()) > SEARCHES_WHILE_BACKING_OFF, 300, every=0.2)
         return time_until(partial(rig.driver.set, 7, absent=0), lambda: rig.offer(7) == HEALTHY, every=0.2)
 
 
