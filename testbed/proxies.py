@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -60,15 +61,16 @@ class SlowPodResources:
         self._delay_seconds = delay_seconds
         self._server = grpc.server(ThreadPoolExecutor(8))
         for service in ("v1.PodResourcesLister", "v1alpha1.PodResourcesLister"):
-            handler = grpc.unary_unary_rpc_method_handler(partial(self._forward, f"/{service}/List"))
+            handler: Any = grpc.unary_unary_rpc_method_handler(partial(self._forward, f"/{service}/List"))
             self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, {"List": handler})])
         self._server.add_insecure_port(f"unix:{root}/pod-resources/kubelet.sock")
         self._server.start()
 
     def _forward(self, method: str, request: bytes, context: grpc.ServicerContext) -> bytes:
         with grpc.insecure_channel(f"unix:{POD_RESOURCES_SOCKET}") as channel:
+            call: Any = channel.unary_unary(method)
             try:
-                reply: bytes = channel.unary_unary(method)(request)
+                reply: bytes = call(request)
             except grpc.RpcError as error:
                 context.abort(error.code(), error.details() or "")
         self.calls += 1
