@@ -58,7 +58,6 @@ class Kubelet:
         self.version = version
         self._minor = int(version.split(".")[1])
         self.directory = root / "device-plugins"
-        self.folder = self.directory
         self.pod_resources_socket = root / "pod-resources/kubelet.sock" if pod_resources else None
         self.checkpoint = Checkpoint(self.directory / "kubelet_internal_checkpoint", by_numa_node=self._minor >= 20)
         self.pods: dict[str, KnownPod] = {}  # by UID, so two may have one name

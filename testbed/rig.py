@@ -53,7 +53,6 @@ class Rig:
         kubelet_version: str = NEWEST_VERSION,
     ) -> None:
         self.directory = Path(tempfile.mkdtemp(prefix="npu-", dir="/tmp"))  # a socket's path must be short
-        self.folder = self.directory
         self.host = self.directory / "host"
         self.driver = Driver(self.host, self.directory / "dcmi", chips)
         self.ask = self.driver.ask
@@ -231,7 +230,8 @@ class Rig:
     def finish_pod(self, name: str, phase: str = "Succeeded") -> None:
         pod = self.pod(name)
         self.kubelet.end_pod(pod)
-        ended = [{"name": c["name"], "state": {"terminated": {}}, "restartCount": 0} for c in pod["spec"]["containers"]]
+        state = {"terminated": {"exitCode": int(phase == "Failed")}}
+        ended = [{"name": c["name"], "state": state, "restartCount": 0} for c in pod["spec"]["containers"]]
         self.set_status(pod, phase=phase, containerStatuses=ended)
 
     def delete_pod(self, name: str) -> None:

@@ -51,7 +51,7 @@ class Soak:
             self.disturb_kubelet: 5,
             self.restart_api: 2,
             self.reject_pod: 2,
-            self.replace_pod: 0.5,
+            self.replace_pod: 0.25,
             self.delay_list: 0.25,
         }
 

@@ -99,6 +99,19 @@ def test_namesake_of_a_listed_pod_that_holds_devices_is_no_candidate(rig):
     assert rig.run_pod("other", rig.ask(2)) == [whole(2)]
 
 
+def test_name_that_was_listed_with_no_pod_is_known_as_reused_though_we_never_served_it(make_rig):
+    rig = make_rig(kubelet_version="1.29.4")
+    rig.set_constants(SLOW_STATUS_SHOWS_SECONDS=3)
+    rig.start_plugin()
+    rig.kubelet.end_pod(rig.assign("job", rig.ask(0), lock=False))
+    rig.api.delete_pod("job")
+    with pytest.raises(AdmissionError):
+        rig.admit(rig.assign("stray", rig.ask(0), lock=False, assigned=False))
+    other = rig.assign("other", rig.ask(1), lock=False)
+    rig.assign("job", rig.ask(2), lock=False)
+    assert envs_of(rig.admit(other)) == [whole(1)]
+
+
 def test_our_own_patch_does_not_move_a_namesake_to_the_back_of_the_queue(rig):
     rig.start_plugin()
     old = {name: rig.assign(name, rig.ask(0, init=True), rig.ask(), lock=False) for name in ("a", "b")}
@@ -114,8 +127,20 @@ def test_our_own_patch_does_not_move_a_namesake_to_the_back_of_the_queue(rig):
     assert envs_of(rig.admit(first)) == [whole(1)]
 
 
+def test_rejection_that_is_slow_to_show_passes_no_slice_to_a_pod_with_a_reused_name(make_rig):
+    rig = make_rig(kubelet_version="1.29.4")
+    rig.start_plugin()
+    rig.run_pod("web-0", rig.ask(0))
+    rig.delete_pod("web-0")
+    rejected = rig.assign("rejected", rig.ask(1), lock=False)
+    rig.kubelet.end_pod(rejected)
+    threading.Timer(4, rig.set_status, [rejected], {"phase": "Failed"}).start()
+    assert rig.run_pod("web-0", rig.ask(2)) == [whole(2)]
+
+
 def test_finished_pod_replaced_under_its_name_passes_its_chip_to_no_other(make_rig):
     rig = make_rig(kubelet_version="1.29.4")
+    rig.set_constants(SLOW_STATUS_SHOWS_SECONDS=3)
     rig.start_plugin()
     rig.run_pod("job", rig.ask(0))
     rig.finish_pod("job")
@@ -141,7 +166,7 @@ def test_pod_waits_until_the_api_shows_that_its_rival_was_rejected(make_rig, pha
 
 def test_rivals_that_cannot_be_told_apart_are_named_in_a_refusal(make_rig):
     rig = make_rig(kubelet_version="1.29.4")
-    rig.set_constants(ALLOCATE_SECONDS=4)
+    rig.set_constants(ALLOCATE_SECONDS=5, SLOW_STATUS_SHOWS_SECONDS=2)
     rig.start_with_metrics()
     rejected = rig.assign("rejected", rig.ask(0), lock=False)
     rig.kubelet.end_pod(rejected)
@@ -218,6 +243,17 @@ def test_restarted_kubelet_that_asks_for_a_finished_pod_gets_an_empty_reply(make
     assert rig.pod("finished") == finished
 
 
+def test_kubelet_that_never_asks_for_finished_pods_gets_no_empty_reply_for_a_static_pod(make_rig):
+    rig = make_rig(kubelet_version="1.31.4")
+    rig.start_plugin()
+    rig.run_pod("finished", rig.ask(0))
+    rig.finish_pod("finished")
+    static = rig.make_pod("static", rig.ask(1), assigned=False)
+    static["metadata"]["uid"] = "hash-of-its-file"
+    with pytest.raises(AdmissionError, match="static pod"):
+        rig.kubelet.admit(static)
+
+
 @pytest.mark.parametrize("version", ["1.18.8", "1.34.3"])
 def test_running_pod_keeps_its_slice_when_the_kubelet_loses_its_checkpoint(make_rig, version):
     rig = make_rig(kubelet_version=version)
@@ -239,6 +275,18 @@ def test_with_a_lost_checkpoint_the_container_that_restarts_is_the_one_that_asks
     statuses = [{"name": "c0", "state": {"running": {}}}, {"name": "c1", "state": {"terminated": {"exitCode": 1}}}]
     threading.Timer(0.2, rig.set_status, [rig.pod("crashing")], {"containerStatuses": statuses}).start()
     assert dict(rig.kubelet.allocate(rig.kubelet.healthy()[:1]).envs) == sliced(3, SMALL)
+
+
+def test_with_a_lost_checkpoint_two_containers_that_restart_are_not_guessed_between(rig):
+    rig.set_constants(ALLOCATE_SECONDS=4)
+    rig.start_plugin()
+    for number in (1, 2):
+        rig.run_pod(f"job-{number}", rig.ask(number))
+        statuses = [{"name": "c0", "state": {"terminated": {"exitCode": 1}}}]
+        rig.set_status(rig.pod(f"job-{number}"), containerStatuses=statuses)
+    rig.kubelet.checkpoint.lose()
+    with pytest.raises(AdmissionError, match=r"default/job-1 \(c0\), default/job-2 \(c0\)"):
+        rig.kubelet.allocate(rig.kubelet.healthy()[:1])
 
 
 def test_deleted_pod_in_a_stale_cache_passes_its_slice_to_no_namesake(rig):

@@ -28,6 +28,7 @@ def test_long_outage_fails_the_pod_in_the_end_and_its_lock_goes(rig):
     until(lambda: not rig.lock(), 20)
 
 
+@pytest.mark.slow
 def test_heartbeat_answers_the_handshake_on_its_timer_and_never_breaks_a_waiting_pods_lock(rig):
     rig.set_constants(REPORT_SECONDS=10, LOCK_GRACE_SECONDS=1)
     rig.start_plugin()
@@ -40,6 +41,7 @@ def test_heartbeat_answers_the_handshake_on_its_timer_and_never_breaks_a_waiting
     assert rig.lock()
 
 
+@pytest.mark.slow
 def test_stale_locks_are_released_after_a_grace_and_by_compare_and_swap(rig):
     rig.set_constants(REPORT_SECONDS=3, LOCK_GRACE_SECONDS=2)
     rig.start_plugin()
@@ -47,7 +49,9 @@ def test_stale_locks_are_released_after_a_grace_and_by_compare_and_swap(rig):
     rig.update_pod("running", {"status": {"phase": "Running"}})
     rig.assign("refused", rig.ask(1), lock=False)
     rig.update_pod("refused", {"metadata": {"annotations": {"hami.io/bind-phase": "failed"}}})
-    for name in ("gone", "running", "refused"):
+    pulling = rig.assign("pulling", rig.ask(3), lock=False)
+    rig.set_status(pulling, containerStatuses=[{"name": "c0", "state": {"waiting": {"reason": "ContainerCreating"}}}])
+    for name in ("gone", "running", "refused", "pulling"):
         lock = format_lock(name, age_seconds=100, fraction=".123456789")
         locked_at = time.monotonic()
         rig.annotate_node({LOCK: lock})

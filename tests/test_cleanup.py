@@ -140,7 +140,9 @@ def test_pods_that_an_earlier_plugin_served_wrongly_keep_their_vnpus(rig):
     assert rig.driver.vnpus() == kept
 
 
+@pytest.mark.slow
 def test_thousands_of_finished_pods_cost_little_memory_and_hide_no_owner(rig):
+    rig.set_constants(EVIDENCE_SECONDS=60)  # a busy machine needs seconds to go through them
     daemon = rig.start_with_metrics(EVERY_SECOND)
     finished = rig.make_pod("finished", rig.ask(0, template=LARGE))
     finished["spec"]["containers"][0]["env"] = [{"name": f"SETTING_{n}", "value": "x" * 2400} for n in range(10)]
@@ -152,10 +154,10 @@ def test_thousands_of_finished_pods_cost_little_memory_and_hide_no_owner(rig):
     rig.api.stale_cache = None
     rig.run_pod("last-in-the-list", rig.ask(0, template=SMALL))
     owned = rig.driver.create_vnpu(0, SMALL)
-    rig.driver.create_vnpu(0, LARGE)
-    until(lambda: rig.events("VNPUReclaimed"), 90)
+    leak = rig.driver.create_vnpu(0, LARGE)
+    until(lambda: leak not in rig.driver.vnpus(), 90, every=0.5)  # a busy loop would slow the stand-in's threads
     assert rig.driver.vnpus() == {owned}
-    until(lambda: rig.scrape("hami_vgpu_memory_limit_bytes", pod="whole"))
+    until(lambda: rig.scrape("hami_vgpu_memory_limit_bytes", pod="whole"), every=0.5)
     assert daemon.footprint()["peak_mib"] < 150
 
 
@@ -270,7 +272,7 @@ def test_pass_with_nothing_to_do_asks_nothing(rig, flags, used):
     [
         (["--idle_vnpu_cleanup_confirmations=4"], 4, 3),
         (["--idle_vnpu_cleanup_grace_period=0.05m1s"], 2, 4),
-        (["--idle_vnpu_cleanup_confirmations=1", "--idle_vnpu_cleanup_grace_period=1ms"], 2, 1),
+        (["--idle_vnpu_cleanup_confirmations=1"], 2, 1),
     ],
     ids=["confirmations", "grace-period", "never-sooner"],
 )

@@ -8,7 +8,7 @@ import pytest
 
 from testbed.process import until
 from tests.allocation import SMALL, SOFT_HOME, expect_refusal, format_usage, mounts_of, sliced, whole
-from tests.helpers import DATA, HEALTHY
+from tests.helpers import DATA, HEALTHY, UNHEALTHY
 
 LOCAL_SHM = {"NPU_LOCAL_SHM_PATH": "/hami-vnpu-shmem/vnpu_local_shmem"}
 POLICY = "huawei.com/npu-sched-policy"
@@ -58,6 +58,7 @@ def test_template_node_refuses_what_it_cannot_serve_as_assigned(rig):
     rig.start_plugin()
     expect_refusal(rig, rig.assign("no-mode", rig.ask(0, quota_mib=4096), hami="2.11"), "4096.*65536")
     expect_refusal(rig, rig.assign("cores", rig.ask(0, cores=30), hami="2.11"), "soft slice")
+    expect_refusal(rig, rig.assign("cores-only", rig.ask(0, cores=30), hami="2.11", mode="other"), "soft slice")
     expect_refusal(rig, rig.assign("two-chips", rig.ask(0, 1, template=SMALL), hami="2.10"), f"{SMALL}.*chip")
     expect_refusal(rig, rig.assign("enpu", rig.ask(0), hami="2.11", mode=" vCANN-RT"), "ENPU")
 
@@ -134,15 +135,21 @@ def test_soft_slice_gets_the_go_plugins_mounts_but_only_of_files_that_exist(rig)
             assert (rig.host / writable).stat().st_mode & 0o777 == 0o777
 
 
-def test_reply_follows_the_library_on_the_host(rig):
+def test_reply_follows_the_library_on_the_host_whose_generation_stays_while_a_slice_runs(rig):
     rig.enable_soft_slicing()
-    rig.start_plugin()
+    daemon = rig.start_plugin("--check_idle_vnpu_interval=1")
     older = {**whole(4, 1), **LOCAL_SHM, "NPU_GLOBAL_SHM_PATH": "/hami-shared-region/4_global_registry"}
     older |= {"NPU_MEM_QUOTA": "4096", "NPU_PRIORITY": "30"}
     assert rig.run_pod("older", rig.ask(4, 1, quota_mib=4096, cores=30)) == [older]
 
     use_newer_library(rig)
-    until(lambda: b"NPU_MEMORY_LIMIT_MB" in (rig.host / SOFT_HOME / "libvnpu.so").read_bytes())
+    daemon.wait_for_log("WARNING .*libvnpu.so stays as it is.*drain the node")
+    assert rig.run_pod("still-older", rig.ask(4, 1, quota_mib=4096, cores=30)) == [older]
+    for name in ("older", "still-older"):
+        rig.delete_pod(name)
+    daemon.wait_for_log("libvnpu.so that reads NPU_MEMORY_LIMIT_MB")
+    rig.driver.set(7, health=2)  # once this shows, so does the library
+    until(lambda: rig.offer(7) == UNHEALTHY)
     newer = {**whole(4, 1), **LOCAL_SHM, "NPU_GLOBAL_SHM_PATH": "/hami-shared-region/global_registry"}
     newer |= {"NPU_MEMORY_LIMIT_MB": "4096", "NPU_COMPUTE_LIMIT": "30", "NPU_SCHED_POLICY": "spatial"}
     assert rig.run_pod("newer", rig.ask(4, 1, quota_mib=4096, cores=30)) == [newer]
