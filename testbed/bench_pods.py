@@ -61,7 +61,8 @@ def count_update_failures(cluster: Cluster, surge_pod_count: int, plain_pod_coun
     cluster.images.load(PLUGIN_IMAGE)
     cluster.kubectl("apply", "-f", PROJECT / "examples/volcano-configmap.yaml")
     cluster.kubectl("label", "node", NODE, "ascend=on")
-    until(lambda: is_rolled_out(cluster) and cluster.report(), PATIENCE_SECONDS, every=0.2)
+    wait_for_rollout(cluster)
+    until(cluster.report)
 
     if cluster.version >= (1, 22):
         update_while_pods_arrive(cluster, surge_pod_count, "with maxSurge")
@@ -81,7 +82,7 @@ def update_while_pods_arrive(cluster: Cluster, pod_count: int, title: str) -> No
         while not arrivals.done():
             template = {"metadata": {"annotations": {"updated": str(time.time())}}}
             cluster.api("PATCH", DAEMONSET_PATH, {"spec": {"template": template}})
-            until(lambda: is_rolled_out(cluster), PATIENCE_SECONDS, every=0.2)
+            wait_for_rollout(cluster)
             updates += 1
         arrivals.result()
 
@@ -120,6 +121,15 @@ def wait_for_outcome(cluster: Cluster, name: str) -> str:
     if "reason" not in status:
         return "its container failed, or had a wrong slice"
     return f"{status['reason']}: {status['message']}"
+
+
+def wait_for_rollout(cluster: Cluster) -> None:
+    try:
+        until(lambda: is_rolled_out(cluster), PATIENCE_SECONDS, every=0.2)
+    except TimeoutError:
+        print(cluster.kubectl("describe", "pods", "--namespace=kube-system"))
+        print(cluster.kubectl("logs", "--namespace=kube-system", "--selector=hami.io/webhook", "--prefix"))
+        raise
 
 
 def is_rolled_out(cluster: Cluster) -> bool:
