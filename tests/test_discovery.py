@@ -1,5 +1,6 @@
 """Finding chips: one init for each process, and one bad chip never costs the good ones."""
 
+import re
 import signal
 import time
 
@@ -292,3 +293,14 @@ def test_restart_for_a_new_chip_waits_for_the_allocation_in_flight(rig):
     rig.api.faults.append(Fault("GET /api/v1/pods", before=add_chip, after=lambda: time.sleep(0.5)))
     assert dict(rig.kubelet.allocate(device_ids).envs) == {"ASCEND_VISIBLE_DEVICES": "3"}
     until(lambda: rig.offer(7) == HEALTHY and not rig.lock(), PATIENCE_SECONDS)
+
+
+def test_chip_that_answers_at_last_is_not_blamed_for_its_earlier_silence(rig):
+    rig.driver.set(2, fail_die=-8010)
+    plugin = rig.start_plugin()
+    plugin.wait_for_log("1 of 8 chips are missing")
+    rig.driver.set(2, fail_die=0, hang="health")  # it is identified, and its first health reading is slow
+    plugin.wait_for_log("no chip is missing now")
+    rig.driver.set(2, hang="")
+    until(lambda: rig.offer(2) == HEALTHY)
+    assert not re.search("is unhealthy.*-8010", plugin.log())
