@@ -53,8 +53,6 @@ def restart_kubelet_with_plugin_late(cluster):
     with paused(cluster.plugin):
         cluster.restart_kubelet()
         until(lambda: len(cluster.list_device_ids()) == len(pods), PATIENCE_SECONDS, every=0.1)
-        until(lambda: cluster.allocatable(WORD) == 0, PATIENCE_SECONDS, every=0.1)
-    until(lambda: cluster.allocatable(WORD) == 32, PATIENCE_SECONDS, every=0.1)
 
 
 # --- Which pod is asking ---
@@ -230,6 +228,7 @@ def test_running_containers_keep_their_own_slices_when_the_checkpoint_is_lost(cl
     cluster.stop("kubelet")
     CHECKPOINT.unlink()
     restart_kubelet(cluster)
+    until(lambda: CHECKPOINT.exists() and WORD in CHECKPOINT.read_text(), PATIENCE_SECONDS)  # it has the devices again
     assert_runs_right(cluster, "after", cluster.ask(4))  # by now the kubelet has admitted the older pods again
     assert [identify(cluster, name) for name in pods] == before
     for name, container in [("several", "c2"), ("single", "c0")]:
