@@ -124,7 +124,7 @@ def test_node_entry_overrides_the_device_config():
 
 
 @pytest.mark.parametrize(
-    ("common", "node", "soft", "containers"),
+    ("common", "node", "soft_slicing", "containers"),
     [
         # The keys of HAMi 2.10 and earlier.
         ("hamiVnpuCore: true", None, True, 4),
@@ -144,9 +144,9 @@ def test_node_entry_overrides_the_device_config():
         ("hamiVnpuMode: enpu", None, False, 4),
     ],
 )
-def test_mode_and_containers_per_chip_follow_the_precedence(common, node, soft, containers):
+def test_mode_and_containers_per_chip_follow_the_precedence(common, node, soft_slicing, containers):
     snapshot = snapshot_of([chip(0)], load_config(device_config(common), node_entry(node) if node else ""))
-    assert (bool(snapshot.soft_library), snapshot.containers_per_chip) == (soft, containers)
+    assert (bool(snapshot.soft_library), snapshot.containers_per_chip) == (soft_slicing, containers)
 
 
 def test_hami_2_11s_own_config_turns_soft_slicing_on():

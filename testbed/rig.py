@@ -192,8 +192,8 @@ class Rig:
 
     def make_pod(self, name: str, *asks: Ask, assigned: bool = True, **options: Any) -> Json:
         """In standalone mode no pod is assigned, and only the number of chips in each ask counts."""
-        word = self.kubelet.resource.partition("/")[2] if self.standalone else self.report()[0]["type"]
-        return make_pod(name, NODE, word, asks, assigned=assigned and not self.standalone, **options)
+        common_word = self.kubelet.resource.partition("/")[2] if self.standalone else self.report()[0]["type"]
+        return make_pod(name, NODE, common_word, asks, assigned=assigned and not self.standalone, **options)
 
     def bind(self, pod: Json, *, lock: bool = True) -> Json:
         if lock and not self.standalone:

@@ -24,28 +24,28 @@ class Ask(NamedTuple):
     init: bool = False
 
 
-def make_container(name: str, word: str, ask: Ask) -> Json:
+def make_container(name: str, common_word: str, ask: Ask) -> Json:
     command = "env" if ask.init else "env; exec sleep 2147483647"
     container: Json = {"name": name, "image": IMAGE, "imagePullPolicy": "Never", "command": ["sh", "-c", command]}
     if ask.uuids:
-        container["resources"] = {"limits": {f"huawei.com/{word}": str(len(ask.uuids))}}
+        container["resources"] = {"limits": {f"huawei.com/{common_word}": str(len(ask.uuids))}}
     return container
 
 
-def format_assignment(word: str, asks: Sequence[Ask], hami: str) -> dict[str, str]:
+def format_assignment(common_word: str, asks: Sequence[Ask], hami: str) -> dict[str, str]:
     """HAMi 2.9 gives `memory` for soft slices only. 2.10 and 2.11 always do."""
-    slots = ""
+    groups = ""
     details = []
     for ask in asks:
-        memory = ask.quota_mib or TEMPLATE_MIB.get(ask.template) or CHIP_MIB.get(word, 65536)
-        slots += "".join(f"{uuid},{word},{memory},{ask.cores}:" for uuid in ask.uuids) + ";"
+        memory = ask.quota_mib or TEMPLATE_MIB.get(ask.template) or CHIP_MIB.get(common_word, 65536)
+        groups += "".join(f"{uuid},{common_word},{memory},{ask.cores}:" for uuid in ask.uuids) + ";"
         fields = {"temp": ask.template, "memory": ask.quota_mib if hami == "2.9" else memory, "core": ask.cores}
         present = {key: value for key, value in fields.items() if value}
         details += [{"UUID": uuid, **present} for uuid in ask.uuids]
     return {
-        f"hami.io/{word}-devices-allocated": slots,
-        f"hami.io/{word}-devices-to-allocate": slots,
-        f"huawei.com/{word}": json.dumps(details, separators=(",", ":")),
+        f"hami.io/{common_word}-devices-allocated": groups,
+        f"hami.io/{common_word}-devices-to-allocate": groups,
+        f"huawei.com/{common_word}": json.dumps(details, separators=(",", ":")),
     }
 
 
@@ -59,7 +59,14 @@ def choose_mode(asks: Sequence[Ask], hami: str) -> str:
 
 
 def make_pod(
-    name: str, node: str, word: str, asks: Sequence[Ask], *, assigned: bool = True, hami: str = "2.9", mode: str = ""
+    name: str,
+    node: str,
+    common_word: str,
+    asks: Sequence[Ask],
+    *,
+    assigned: bool = True,
+    hami: str = "2.9",
+    mode: str = "",
 ) -> Json:
     """A pod whose containers c0, c1, ... print their env. List init containers first.
 
@@ -68,9 +75,9 @@ def make_pod(
     spec: Json = {"nodeName": node, "containers": [], "terminationGracePeriodSeconds": 0}
     for number, ask in enumerate(asks):
         kind = "initContainers" if ask.init else "containers"
-        spec.setdefault(kind, []).append(make_container(f"c{number}", word, ask))
+        spec.setdefault(kind, []).append(make_container(f"c{number}", common_word, ask))
     annotations = {
-        **format_assignment(word, asks, hami),
+        **format_assignment(common_word, asks, hami),
         "hami.io/bind-phase": "allocating",
         "hami.io/bind-time": str(int(time.time())),
         "hami.io/vgpu-node": node,

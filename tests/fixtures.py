@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
+import ascend_device_plugin  # noqa: F401  (it sets the variables that make gRPC safe to fork, before gRPC is imported)
 from testbed.rig import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -266,3 +266,16 @@ def test_bug_in_one_check_fails_and_the_others_still_run(rig):
     rig.command = [sys.executable, "-c", BUGGY_PLUGIN]
     output = run_check(rig, 1, "fail chips: .*KeyError.*planted", "ok +pods")
     assert len(list_findings(output, "warn", "fail")) == 1
+
+
+def test_what_cannot_be_read_is_skipped_and_not_ok(rig):
+    rig.driver.set(1, fail_hbm=-8010)
+    rig.start_plugin()
+    rig.annotate_node({LOCK: "a later form"})
+    run_check(rig, 0, "warn memory: skipped: .* chip 1 ", "warn lock: skipped: ")
+
+
+def test_standalone_chip_that_does_not_list_its_vnpus_is_skipped(rig):
+    rig.driver.set(2, fail_vnpu=-8002)
+    rig.start_plugin("--standalone")
+    run_check(rig, 0, "warn chips: skipped: cannot list the vNPUs of chip 2 ")

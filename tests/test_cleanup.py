@@ -1,5 +1,6 @@
 """Clean-up of leaked vNPUs and of soft slices' directories, and every guard against destroying too much."""
 
+import socket
 import threading
 import time
 import uuid
@@ -184,6 +185,16 @@ def test_nothing_is_cleaned_up_while_another_plugin_lives(rig):
     assert stays(lambda: rig.driver.vnpus() == {vnpu} and directory.exists(), THREE_PASSES_SECONDS + 1)
     old.stop()
     until(lambda: not rig.driver.vnpus() and not directory.exists())
+
+
+def test_plugin_under_another_common_word_counts_as_another_plugin(rig):
+    vnpu = rig.driver.create_vnpu(0, SMALL)
+    with socket.socket(socket.AF_UNIX) as other:
+        other.bind(str(rig.kubelet.directory / "Ascend910B.sock"))
+        other.listen()
+        rig.start_plugin(EVERY_SECOND).wait_for_log("WARNING another Ascend plugin")
+        assert stays(lambda: rig.driver.vnpus() == {vnpu}, THREE_PASSES_SECONDS)
+    until(lambda: not rig.driver.vnpus())
 
 
 SLIPS = {

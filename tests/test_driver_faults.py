@@ -154,3 +154,11 @@ def test_messages_give_the_card_beside_the_physical_id(make_rig):
     name = f"chip 7 (card 49152, {rig.driver.uuid(7)})"
     assert name in plugin.wait_for_log("is unhealthy")
     assert name in until(lambda: rig.events("ChipFenced"))[0]
+
+
+@pytest.mark.slow
+def test_chip_that_hangs_at_its_first_poll_shows_as_unhealthy(rig):
+    rig.driver.set(3, hang="health")
+    rig.start_plugin()
+    until(lambda: (rig.offer(3), rig.offer(4)) == (UNHEALTHY, HEALTHY))
+    assert "a driver call hangs" in until(lambda: rig.events("ChipFenced"))[0]

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from testbed.apiserver import Fault
 from testbed.driver import DRIVER_VERSION
 from testbed.kubelet import AdmissionError
 from testbed.process import until
@@ -51,6 +52,14 @@ def test_plugin_that_starts_on_a_cordoned_chip_never_offers_it(rig):
     rig.annotate_node({CORDON: "4"})
     rig.start_plugin()
     assert list_closed(rig) == [4]
+
+
+def test_standalone_plugin_reads_the_cordon_before_it_lists_its_chips(rig):
+    rig.set_constants(BRIEF_SECONDS=30)
+    rig.annotate_node({CORDON: "4"})
+    rig.api.faults.append(Fault("GET .*/nodes/", delay=1))
+    rig.launch_plugin("--standalone")
+    assert until(lambda: rig.kubelet.devices)["Ascend910-4"] == "Unhealthy"
 
 
 def test_cordon_holds_through_an_api_outage(rig):
