@@ -236,6 +236,13 @@ class Cluster:
         role = "/apis/rbac.authorization.k8s.io/v1/clusterroles/system:node"
         until(lambda: self.api("GET", role), PATIENCE_SECONDS, every=0.1)
         until(lambda: self.api("GET", "/api/v1/namespaces/kube-system"), PATIENCE_SECONDS)
+        until(self._is_api_healthy, PATIENCE_SECONDS, every=0.2)  # the controller manager waits only 10 s for that
+
+    def _is_api_healthy(self) -> bool:
+        try:
+            return self.kubectl("get", "--raw", "/healthz") == "ok"
+        except RuntimeError:
+            return False
 
     def kubectl(self, *arguments: str | Path, stdin: str = "") -> str:
         options = [f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.directory}/kube"]

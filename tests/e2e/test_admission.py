@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from testbed.cluster import CHECKPOINT, PATIENCE_SECONDS, PODS_PATH, paused
+from testbed.cluster import CHECKPOINT, NODE_PATH, PATIENCE_SECONDS, PODS_PATH, paused
 from testbed.process import until
 from testbed.proxies import DistantApiServer, SlowPodResources
 from testbed.webhook import Webhook, allow
@@ -90,7 +90,12 @@ def test_pods_with_npu_init_containers_are_replaced_by_force_twice_in_a_row(clus
         cluster.create_pod(pod)
     for number in range(4):
         assert_right(cluster, f"job-{number}", *list_asks(number, 0))
-    for pod in generations[1] + generations[2]:
+    for pod in generations[1]:
+        replace_by_force(cluster, pod)
+    if cluster.version < (1, 29):  # under any plugin, it can crash if such a pod is deleted while it starts
+        for number in range(4):
+            assert_right(cluster, f"job-{number}", *list_asks(number, 1))
+    for pod in generations[2]:
         replace_by_force(cluster, pod)
     for number in range(4):
         assert_right(cluster, f"job-{number}", *list_asks(number, 2))
@@ -227,6 +232,9 @@ def test_running_containers_keep_their_own_slices_when_the_checkpoint_is_lost(cl
     before = [identify(cluster, name) for name in pods]
     cluster.stop("kubelet")
     CHECKPOINT.unlink()
+    # Without its checkpoint, the kubelet would leave the resource of an earlier test allocatable for ever.
+    forgotten = {"huawei.com/Ascend310P": None, "huawei.com/Ascend910": None}
+    cluster.api("PATCH", f"{NODE_PATH}/status", {"status": {"capacity": forgotten, "allocatable": forgotten}})
     restart_kubelet(cluster)
     until(lambda: CHECKPOINT.exists() and WORD in CHECKPOINT.read_text(), PATIENCE_SECONDS)  # it has the devices again
     assert_runs_right(cluster, "after", cluster.ask(4))  # by now the kubelet has admitted the older pods again

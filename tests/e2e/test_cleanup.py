@@ -10,7 +10,7 @@ from testbed import etcd
 from testbed.cluster import PATIENCE_SECONDS, PODS_PATH, paused
 from testbed.process import until
 from testbed.scheduler import IMAGE
-from tests.e2e.conftest import LARGE, SMALL, assert_runs_right, run_to_completion
+from tests.e2e.conftest import SMALL, assert_runs_right, run_to_completion
 from tests.helpers import stays
 
 FINISHED_PODS = 2500
@@ -47,7 +47,7 @@ def test_idle_pod_keeps_its_vnpu_and_one_without_an_image_does_not(cluster):
 def test_vnpu_that_an_ephemeral_container_could_own_is_kept(cluster):
     if cluster.version < (1, 23):
         pytest.skip("ephemeral containers are off by default before 1.23")
-    cluster.start_plugin("--check_idle_vnpu_interval=1")
+    plugin = cluster.start_plugin("--check_idle_vnpu_interval=1")
     assert_runs_right(cluster, "job", cluster.ask())
     env = ["--env=ASCEND_VISIBLE_DEVICES=2", f"--env=ASCEND_VNPU_SPECS={SMALL}"]
     cluster.kubectl(
@@ -55,8 +55,7 @@ def test_vnpu_that_an_ephemeral_container_could_own_is_kept(cluster):
     )
     assert cluster.read_env("job", "debugger")["ASCEND_VNPU_SPECS"] == SMALL
     owned = cluster.driver.create_vnpu(2, SMALL)
-    leaked = cluster.driver.create_vnpu(3, LARGE)
-    until(lambda: leaked not in cluster.driver.vnpus())
+    plugin.wait_for_log(f"vNPU {owned} .* is kept: .* while default/job could be using it")
     assert stays(lambda: cluster.driver.vnpus() == {owned}, 3)
     cluster.delete_pods()
     until(lambda: not cluster.driver.vnpus())
