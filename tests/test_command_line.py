@@ -1,6 +1,7 @@
 """Flags, config files on disk, and failures at start."""
 
 import ast
+import os
 import re
 import shutil
 import subprocess
@@ -107,6 +108,14 @@ def test_grpcs_variables_are_set_before_it_is_imported():
     watch = "lambda event, args: event == 'import' and args[0] == 'grpc' and print(*sorted(os.environ))"
     result = run_python(f"import os, sys; sys.addaudithook({watch}); import ascend_device_plugin")
     assert {"GRPC_ENABLE_FORK_SUPPORT", "GRPC_VERBOSITY"} <= set(result.stdout.split())
+
+
+def test_reader_that_has_left_causes_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([*SCRIPT, "--help"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert result.stderr == b""
 
 
 def test_words_after_the_flags_are_ignored_as_in_go_but_named(capsys):
