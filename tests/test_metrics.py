@@ -161,6 +161,7 @@ for name in ("DeviceMonitor", "ConfigReloader", "EventRecorder", "NodeReporter",
     make_stick(getattr(plugin, name), "step")
 make_stick(plugin.Wakeup, "wait")
 plugin.STUCK_LOOP_SECONDS = 4
+plugin.IDLE_SECONDS = 1
 plugin.run()
 """
 
