@@ -36,7 +36,7 @@ class Counts:
 
 FULL = Counts(
     burst_pods=32,
-    surge_update_pods=100,
+    surge_update_pods=200,
     plain_update_pods=50,
     starts=15,
     allocations=200,
