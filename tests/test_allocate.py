@@ -186,18 +186,13 @@ def test_pod_that_we_refused_is_left_out_before_the_api_shows_it(make_rig, pod_r
     assert envs_of(rig.admit(rig.assign("sound", rig.ask(1), lock=False))) == [whole(1)]
 
 
-@pytest.mark.parametrize("reason", ["expired", "used"])
-def test_pods_read_for_an_earlier_call_do_not_decide_a_later_one(make_rig, reason):
+def test_pods_that_a_preference_has_read_do_not_decide_the_allocation(make_rig):
     rig = make_rig(kubelet_version="1.29.4")
-    rig.set_constants(RECENT_PODS_SECONDS=0 if reason == "expired" else 60)
     rig.start_plugin()
     device_ids = rig.kubelet.healthy()[:1]
     rejected = rig.assign("rejected", rig.ask(0), lock=False)
     rig.kubelet.end_pod(rejected)
     rig.kubelet.prefer(1, device_ids)
-    if reason == "used":
-        with pytest.raises(AdmissionError):
-            rig.kubelet.allocate(rig.kubelet.healthy()[:2])
     rig.set_status(rejected, phase="Failed")
     rig.kubelet.add_pod(rig.assign("sound", rig.ask(1), lock=False))
     assert dict(rig.kubelet.allocate(device_ids).envs) == whole(1)
@@ -419,15 +414,15 @@ def test_preference_never_fails_a_pod_and_the_rest_of_the_api_answers(rig):
 # --- What is written ---
 
 
-def test_one_container_costs_four_requests_on_kept_connections(rig):
-    rig.set_constants(RECENT_PODS_SECONDS=60)
+def test_one_container_costs_five_requests_on_kept_connections(rig):
     rig.start_plugin()
     rig.api.requests.clear()
     rig.run_pod("job", rig.ask(1))
     until(lambda: rig.api.pod_annotations("job")["hami.io/bind-phase"] == "success")
-    assert "resourceVersion=0" in rig.api.requests[0]
+    assert all("resourceVersion=0" in request for request in rig.api.requests[:2])
     assert sorted(request.partition("?")[0] for request in rig.api.requests) == [
         "GET /api/v1/nodes/npu-node-a",
+        "GET /api/v1/pods",
         "GET /api/v1/pods",
         "PATCH /api/v1/namespaces/default/pods/job",
         "PATCH /api/v1/nodes/npu-node-a",

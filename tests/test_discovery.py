@@ -279,7 +279,7 @@ def test_routine_search_finds_a_chip_that_nobody_missed(rig):
 
 
 def test_restart_for_a_new_chip_waits_for_the_allocation_in_flight(rig):
-    rig.set_constants(**QUICK_SEARCH, ALLOCATE_SECONDS=PATIENCE_SECONDS, RECENT_PODS_SECONDS=0)
+    rig.set_constants(**QUICK_SEARCH, ALLOCATE_SECONDS=PATIENCE_SECONDS)
     rig.driver.set(7, absent=1)
     plugin = rig.start_plugin()
 

@@ -149,7 +149,6 @@ def test_two_live_plugins_do_not_fight_and_the_survivor_serves(rig, leaver):
 
 
 def test_sigterm_lets_the_call_in_flight_finish_and_releases_its_lock(rig):
-    rig.set_constants(RECENT_PODS_SECONDS=0)  # so that Allocate has a request to wait for
     daemon = rig.start_plugin()
     slow_list = Fault("GET /api/v1/pods", times=2, delay=1)
     rig.api.faults.append(slow_list)
