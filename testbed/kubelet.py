@@ -358,7 +358,9 @@ class Kubelet:
 
     def start_containers(self, pod: Json) -> None:
         """Make the pod's sandbox, and ask before each NPU container if the plugin wants that."""
-        (self.cgroups / f"pod{pod['metadata']['uid']}/sandbox").mkdir(parents=True, exist_ok=True)
+        sandbox = self.cgroups / f"pod{pod['metadata']['uid']}/sandbox"
+        sandbox.mkdir(parents=True, exist_ok=True)
+        (sandbox / "cgroup.procs").write_text("4321\n")
         if self.options.pre_start_required:
             for ids in self.device_ids(pod).values():
                 self.pre_start(ids)
