@@ -1,6 +1,7 @@
 """A real one-node Kubernetes: etcd, API server, controller manager, scheduler, containerd and kubelet.
 
 It runs only inside sandbox.sh. The NPUs are still simulated, and this module plays HAMi's scheduler.
+With RUNTIME=docker, Docker stands between the kubelet and containerd.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ import trustme
 import deviceplugin_pb2 as pb
 from testbed.apiserver import format_kubeconfig, inline_certificate
 from testbed.driver import PROJECT, Driver
-from testbed.images import Images
+from testbed.images import DOCKER_HOST, Images
 from testbed.process import SCRIPT, Process, run, until
 from testbed.rig import NODE, fetch, parse_register
 from testbed.scheduler import IMAGE, LOCK, Ask, Json, format_lock, make_pod
@@ -52,6 +53,14 @@ sandbox_image = "{pause}"
 disable_apparmor = true
 restrict_oom_score_adj = true
 cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "{directory}/cni" }}
+"""
+# What restrict_oom_score_adj does for containerd, on hosts where root may not lower a process's OOM score.
+RUNC_FOR_DOCKER = """#!/bin/sh
+for argument; do
+    [ "$previous" != --bundle ] || sed -i 's/"oomScoreAdj":-[0-9]*/"oomScoreAdj":0/' "$argument/config.json"
+    previous=$argument
+done
+exec runc "$@"
 """
 NETWORK = {
     "cniVersion": "0.4.0",
@@ -83,6 +92,16 @@ def read_kubernetes_version() -> tuple[int, int]:
     """The major and minor version of the kubelet on the PATH."""
     major, minor = re.findall(r"\d+", run("kubelet", "--version"))[:2]
     return int(major), int(minor)
+
+
+def read_runtime(version: tuple[int, int]) -> str:
+    """The container runtime that the environment asks for."""
+    runtime = os.environ.get("RUNTIME") or "containerd"
+    if runtime not in ("containerd", "docker"):
+        raise RuntimeError(f"RUNTIME must be containerd or docker, not {runtime}")
+    if runtime == "docker" and version >= (1, 24):
+        raise RuntimeError("only a kubelet up to 1.23 can use Docker: set K8S=1.23")
+    return runtime
 
 
 def adapt_manifest(text: str, version: tuple[int, int]) -> str:
@@ -153,8 +172,10 @@ class Cluster:
         self._static_pods = self.directory / "static-pods"
         self._static_pods.mkdir()
         self.version = read_kubernetes_version()
+        self.runtime = read_runtime(self.version)
+        self._containerd_namespace = "moby" if self.runtime == "docker" else "k8s.io"
         self.authority = trustme.CA()
-        self.images = Images(self.directory / "images")
+        self.images = Images(self.directory / "images", self.runtime)
         self.driver = Driver(Path("/"), DEVICE_PLUGINS / "simulated-dcmi", [])
         self.ask = self.driver.ask
         self.processes: dict[str, Process] = {}
@@ -162,6 +183,9 @@ class Cluster:
         self.start("etcd", "containerd", "kube-apiserver")
         self.images.build_busybox(IMAGE)
         until(lambda: os.path.exists(CONTAINERD_SOCKET), PATIENCE_SECONDS)
+        if self.runtime == "docker":
+            self.start("dockerd")
+            until(lambda: "API listen on" in self.processes["dockerd"].log(), PATIENCE_SECONDS, every=0.1)
         self.images.load(IMAGE)
         self.wait_for_api()
         self.start("kubelet", "kube-controller-manager", "kube-scheduler")
@@ -196,6 +220,7 @@ class Cluster:
         commands = {
             "etcd": f"--data-dir={self.directory}/etcd --heartbeat-interval=20 --election-timeout=100",
             "containerd": f"--config={containerd}",
+            "dockerd": self._configure_docker(),
             "kube-apiserver": f"""
                 --etcd-servers=http://127.0.0.1:2379 --secure-port=443 --advertise-address={NODE_IP}
                 --tls-cert-file={server} --tls-private-key-file={server} --client-ca-file={ca}
@@ -210,12 +235,24 @@ class Cluster:
         }
         return {name: [name, *arguments.split()] for name, arguments in commands.items()}
 
+    def _configure_docker(self) -> str:
+        runc = self._write("runc-for-docker", RUNC_FOR_DOCKER)
+        os.chmod(runc, 0o755)
+        return f"""
+            --config-file={self._write("docker.json", {})} --host={DOCKER_HOST}
+            --containerd={CONTAINERD_SOCKET} --data-root={self.directory}/docker --storage-driver=overlay2
+            --bridge=none --iptables=false --ip-masq=false --oom-score-adjust=0
+            --exec-opt=native.cgroupdriver=cgroupfs --add-runtime=wrapped={runc} --default-runtime=wrapped"""
+
     def _configure_kubelet(self, ca: str) -> str:
         config: Json = {**KUBELET, "authentication": {"x509": {"clientCAFile": ca}}}
         config["staticPodPath"] = str(self._static_pods)
         node = self.authority.issue_cert(NODE, common_name=f"system:node:{NODE}", organization_name="system:nodes")
         flags = f"--node-ip={NODE_IP} --kubeconfig={self.write_kubeconfig('node', inline_certificate(node))}"
-        if self.version < (1, 27):
+        if self.runtime == "docker":
+            flags += f" --network-plugin=cni --cni-bin-dir=/usr/lib/cni --cni-conf-dir={self.directory}/cni"
+            flags += f" --pod-infra-container-image={IMAGE} --docker-endpoint={DOCKER_HOST}"
+        elif self.version < (1, 27):
             flags += f" --container-runtime=remote --container-runtime-endpoint=unix://{CONTAINERD_SOCKET}"
         else:
             config["containerRuntimeEndpoint"] = f"unix://{CONTAINERD_SOCKET}"
@@ -457,13 +494,16 @@ class Cluster:
 
     def find_task(self, name: str, container: str = "c0") -> str:
         """containerd's name for a container, which outlives its pod in the API server."""
-        return str(self.container_status(name, container)["containerID"]).removeprefix("containerd://")
+        return str(self.container_status(name, container)["containerID"]).removeprefix(f"{self.runtime}://")
+
+    def _run_on_tasks(self, *arguments: str) -> str:
+        return run("ctr", "-n", self._containerd_namespace, "tasks", *arguments)
 
     def is_task_running(self, task: str) -> bool:
-        return bool(re.search(f"^{task} .* RUNNING", run("ctr", "-n", "k8s.io", "tasks", "list"), re.MULTILINE))
+        return bool(re.search(f"^{task} .* RUNNING", self._run_on_tasks("list"), re.MULTILINE))
 
     def kill_task(self, task: str) -> None:
-        run("ctr", "-n", "k8s.io", "tasks", "kill", "--signal=KILL", task)
+        self._run_on_tasks("kill", "--signal=KILL", task)
 
     def kill_container(self, name: str, container: str) -> None:
         """As a crash would."""
@@ -471,7 +511,7 @@ class Cluster:
 
     def kill_containers(self) -> None:
         """What a reboot does to them."""
-        for task in run("ctr", "-n", "k8s.io", "tasks", "list", "-q").split():
+        for task in self._run_on_tasks("list", "-q").split():
             with suppress(RuntimeError):  # it may have ended with its sandbox
                 self.kill_task(task)
-        until(lambda: "RUNNING" not in run("ctr", "-n", "k8s.io", "tasks", "list"))
+        until(lambda: "RUNNING" not in self._run_on_tasks("list"))

@@ -15,6 +15,7 @@ from ascend_device_plugin import __version__
 from testbed.driver import PROJECT
 from testbed.process import run
 
+DOCKER_HOST = "unix:///run/docker.sock"  # private to the sandbox
 PYTHON_IMAGE = "localhost/python:test"
 PLUGIN_IMAGE = f"localhost/ascend-device-plugin:v{__version__}"
 
@@ -22,8 +23,10 @@ PLUGIN_IMAGE = f"localhost/ascend-device-plugin:v{__version__}"
 class Images:
     """Owns a private buildah store."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, runtime: str) -> None:
         self._directory = directory
+        self._runtime = runtime
+        self.loaded: set[str] = set()
         self.buildah = [
             "buildah",
             f"--root={directory}/store",
@@ -82,8 +85,14 @@ class Images:
         run(*self.buildah, "copy", container, *files, "/opt/ascend-device-plugin/")
         run(*self.buildah, "commit", "--rm", container, image)
 
-    def load(self, image: str) -> None:
+    def load(self, image: str, name: str = "") -> None:
+        """Give the image to the node's runtime, under its own name or another."""
+        name = name or image
         archive = self._directory / "image.tar"
-        run(*self.buildah, "push", image, f"docker-archive:{archive}:{image}")
-        run("ctr", "-n", "k8s.io", "images", "import", archive)
+        run(*self.buildah, "push", image, f"docker-archive:{archive}:{name}")
+        if self._runtime == "docker":
+            run("docker", f"--host={DOCKER_HOST}", "load", "--input", archive)
+        else:
+            run("ctr", "-n", "k8s.io", "images", "import", archive)
         archive.unlink()
+        self.loaded.add(name)

@@ -2,6 +2,7 @@
 # Runs a command as root in private namespaces and cgroups, where a kubelet cannot touch the host.
 # Every process, mount and interface ends with it. Changes to /etc, /opt, /usr, /var, /run and /dev are dropped.
 # Kubernetes $K8S, etcd and Helm are on its PATH, once install-cluster-tools.sh has run.
+# With RUNTIME=docker, so is Docker.
 set -euo pipefail
 
 hierarchies() { awk '$3 ~ /^cgroup2?$/ && $2 ~ "^/sys/fs/cgroup" { print $2, $3, $4 }' /proc/self/mounts; }
@@ -84,6 +85,7 @@ inside() {
     ip address add 10.96.0.1/32 dev lo  # the API server's service
     unset {http,https,all,no}_proxy {HTTP,HTTPS,ALL,NO}_PROXY KUBECONFIG KUBERNETES_SERVICE_HOST
     build=$(cd "$(dirname "$0")/.." && pwd)/build
+    [ "${RUNTIME:-}" != docker ] || PATH=$build/docker/usr/bin:$build/docker/usr/sbin:$PATH
     # No exec: this shell stays PID 1 and reaps orphans.
     NPU_SANDBOX=/run/sandbox PATH=$build/kubernetes-${K8S:-1.34}/bin:$build/cluster-tools/bin:$PATH "$@" || exit
 }

@@ -28,6 +28,7 @@ PROGRAM_FILES = ("ascend_device_plugin.py", "deviceplugin_pb2.py", "deviceplugin
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "old_kubelets: depends on the kubelet's version, so CI runs it on old ones too")
+    config.addinivalue_line("markers", "docker: depends on the container runtime, so CI runs it under Docker too")
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +42,7 @@ def images(whole_cluster):
     whole_cluster.images.build_python()
     whole_cluster.images.build_plugin(PLUGIN_IMAGE)
     whole_cluster.images.load(PLUGIN_IMAGE)
-    run("ctr", "-n", "k8s.io", "images", "tag", PLUGIN_IMAGE, EARLIER_IMAGE)
+    whole_cluster.images.load(PLUGIN_IMAGE, EARLIER_IMAGE)
 
 
 @pytest.fixture

@@ -60,6 +60,7 @@ def keep_until_started(cluster, pod):
 # --- Which pod is asking ---
 
 
+@pytest.mark.docker
 def test_sixteen_assigned_pods_and_four_that_skipped_the_scheduler_at_once(cluster):
     cluster.start_plugin()
     asks = {f"pod-{n}": cluster.ask(n // 2, template=LARGE if n % 2 else SMALL) for n in range(16)}

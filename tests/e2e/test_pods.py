@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import pytest
+
 from testbed.cluster import METRICS_URL
 from testbed.driver import PRESETS
 from testbed.process import until
@@ -10,6 +12,7 @@ from testbed.rig import fetch
 from tests.e2e.conftest import GO_MANIFEST, SMALL, WORD, assert_right, start_soft_slicing_plugin
 
 
+@pytest.mark.docker
 def test_three_containers_under_the_go_plugins_permissions(cluster):
     cluster.kubectl("delete", "clusterrolebinding", "hami-ascend-events")
     cluster.apply_manifest(GO_MANIFEST)
@@ -53,6 +56,7 @@ def test_limit_of_two_is_read_as_two_however_it_is_spelled(cluster):
         assert_right(cluster, f"job-{number}", ask)
 
 
+@pytest.mark.docker
 def test_without_the_ascend_runtime_a_pod_sees_only_its_own_chips_node(cluster, device_nodes):
     cluster.start_plugin("--pass_device_specs")
     cluster.assign("whole", cluster.ask(5))
