@@ -11,6 +11,7 @@ import json
 import os
 import re
 import select
+import shutil
 import signal
 import ssl
 import threading
@@ -41,6 +42,7 @@ TRIAL_USER = "system:serviceaccount:kube-system:ascend-device-plugin-trial"
 METRICS_URL = "http://127.0.0.1:9395/metrics"
 DEVICE_PLUGINS = Path("/var/lib/kubelet/device-plugins")
 CHECKPOINT = DEVICE_PLUGINS / "kubelet_internal_checkpoint"
+PLUGIN_STATE = DEVICE_PLUGINS / "ascend-device-plugin"
 POD_RESOURCES_SOCKET = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
 CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
 STATIC_POD_UID = "kubernetes.io/config.mirror"  # an annotation of its copy in the API server
@@ -314,6 +316,7 @@ class Cluster:
         for name, process in self.processes.items():
             if name.startswith("plugin-"):
                 process.stop()
+        shutil.rmtree(PLUGIN_STATE, ignore_errors=True)
         ours = [key for key in self.node_annotations() if key.startswith(("hami", "ascend-device-plugin/"))]
         self.annotate_node(dict.fromkeys(ours))
         self.api("DELETE", "/api/v1/namespaces/default/events")

@@ -26,15 +26,24 @@ def call(method: str, request: Json) -> None:
             raise RuntimeError(f"etcd refused {method}: {response.read().decode()}")
 
 
+def format_put(pod: Json) -> Json:
+    metadata = {**pod["metadata"], "resourceVersion": ""}
+    key = f"/registry/pods/{metadata['namespace']}/{metadata['name']}"
+    return {"key": encode(key), "value": encode(json.dumps({**pod, "metadata": metadata}))}
+
+
+def store_pod(pod: Json) -> None:
+    """Also in a state that the API server only passes through."""
+    call("put", format_put(pod))
+
+
 def store_copies(pod: Json, names: Sequence[str]) -> None:
     """Store a pod that the API server gave, status and all, again under each of these names."""
     for start in range(0, len(names), PODS_IN_ONE_REQUEST):
         puts = []
         for name in names[start : start + PODS_IN_ONE_REQUEST]:
-            metadata = {**pod["metadata"], "name": name, "uid": str(uuid.uuid4()), "resourceVersion": ""}
-            key = f"/registry/pods/{metadata['namespace']}/{name}"
-            value = json.dumps({**pod, "metadata": metadata})
-            puts.append({"requestPut": {"key": encode(key), "value": encode(value)}})
+            metadata = {**pod["metadata"], "name": name, "uid": str(uuid.uuid4())}
+            puts.append({"requestPut": format_put({**pod, "metadata": metadata})})
         call("txn", {"success": puts})
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import stat
 import sys
 import time
@@ -14,7 +15,7 @@ from testbed.cluster import PATIENCE_SECONDS, PODS_PATH, Cluster, paused
 from testbed.driver import PRESETS, PROJECT
 from testbed.go_plugin import start_go_plugin
 from testbed.images import PLUGIN_IMAGE
-from testbed.process import run, until
+from testbed.process import until
 from tests.helpers import stays
 
 GO_MANIFEST = Path(__file__).with_name("go-plugin.yaml")
@@ -22,8 +23,14 @@ EARLIER_IMAGE = "localhost/earlier-plugin:test"
 WORD = "Ascend910B3"
 SMALL = "vir05_1c_16g"
 LARGE = "vir10_3c_32g"
-RELEASE_COMMITS = {"0.1.0": "806d6e6", "0.2.0": "38813ad"}
 PROGRAM_FILES = ("ascend_device_plugin.py", "deviceplugin_pb2.py", "deviceplugin_pb2_grpc.py")
+# The daemon, with a listing of vNPUs twice a second.
+LISTING_OFTEN = (
+    sys.executable,
+    "-c",
+    f"import sys; sys.path.insert(0, {str(PROJECT)!r}); import ascend_device_plugin as plugin; "
+    "plugin.SLOW_POLL_SECONDS = 0.5; plugin.run()",
+)
 
 
 def pytest_configure(config):
@@ -67,27 +74,6 @@ def go_plugin(cluster):
     """A stand-in for the Go plugin serves the node."""
     with closing(start_go_plugin(cluster)) as plugin:
         yield plugin
-
-
-@pytest.fixture
-def check_out(tmp_path):
-    """Gives the command that runs an earlier release, for start_plugin."""
-
-    def write_files(version):
-        commit = RELEASE_COMMITS[version]
-        git = ["git", "-c", f"safe.directory={PROJECT}", "-C", PROJECT]  # root may not own the clone
-        try:
-            run(*git, "cat-file", "-e", f"{commit}^{{commit}}")
-        except RuntimeError:
-            pytest.skip(f"{version} is commit {commit}, which this copy lacks: use a clone with the full history")
-        (tmp_path / version).mkdir()
-        for name in PROGRAM_FILES:
-            (tmp_path / version / name).write_text(run(*git, "show", f"{commit}:{name}"))
-        command = (sys.executable, str(tmp_path / version / PROGRAM_FILES[0]))
-        assert version in run(*command, "--version")
-        return command
-
-    return write_files
 
 
 @pytest.fixture
@@ -151,6 +137,25 @@ def run_to_completion(cluster, name, ask):
     until(lambda: cluster.phase(name) == "Succeeded", PATIENCE_SECONDS, every=0.1)
 
 
+def start_cleaning_plugin(cluster, *flags):
+    return cluster.start_plugin("--check_idle_vnpu_interval=1", *flags, command=LISTING_OFTEN)
+
+
+def leak_vnpu(cluster, physical_id, used=0):
+    """A pod ends, and the runtime leaves its vNPU behind. Returns that vNPU's ID."""
+    name = f"leaking-{physical_id}"
+    assert_runs_right(cluster, name, cluster.ask(physical_id, template=SMALL))
+    leaked = cluster.driver.create_vnpu(physical_id, SMALL, used)
+    cluster.delete_pod(name)
+    return leaked
+
+
+def wait_for_a_leak_to_go(cluster, physical_id):
+    """By then, every vNPU that was there before has been judged more often than this one."""
+    leaked = leak_vnpu(cluster, physical_id)
+    until(lambda: leaked not in cluster.driver.vnpus(), PATIENCE_SECONDS, every=0.1)
+
+
 def replace_by_force(cluster, pod):
     cluster.api("DELETE", f"{PODS_PATH}/{pod['metadata']['name']}?gracePeriodSeconds=0")
     cluster.create_pod(pod)
@@ -186,6 +191,13 @@ def restart_kubelet_with_plugin_first(cluster, *flags):
     with paused(cluster.processes["kube-apiserver"]):
         cluster.restart_kubelet(*flags)
         until(lambda: count_registrations(cluster.plugin) > registrations, PATIENCE_SECONDS)
+
+
+def reboot(cluster, plugin):
+    """Neither the kubelet nor the plugin is back yet."""
+    cluster.stop("kubelet")
+    plugin.stop(signal.SIGKILL)
+    cluster.kill_containers()
 
 
 def has_restarted(cluster, name, container):

@@ -1,19 +1,24 @@
 """Looks at the plugin's pods, whether a manifest or a chart made them."""
 
-from pathlib import Path
-
+from ascend_device_plugin import __version__
 from testbed.cluster import PATIENCE_SECONDS
-from testbed.process import run, until
+from testbed.driver import PROJECT
+from testbed.process import until
 from tests.e2e.conftest import WORD, identify
 
-EARLIER_VERSION = "0.2.0"
+EARLIER_VERSION = "0.0.1"
 EARLIER_RELEASE_IMAGE = f"localhost/ascend-device-plugin:v{EARLIER_VERSION}"
 
 
-def load_earlier_release(cluster, check_out):
-    if EARLIER_RELEASE_IMAGE not in run("ctr", "-n", "k8s.io", "images", "list", "-q").split():
-        source = Path(check_out(EARLIER_VERSION)[-1]).parent
-        cluster.images.build_variant(EARLIER_RELEASE_IMAGE, source.glob("*.py"))
+def load_earlier_release(cluster):
+    """Today's program under an earlier version's number: enough to tell which image a procedure has left running."""
+    if EARLIER_RELEASE_IMAGE not in cluster.images.loaded:
+        source = (PROJECT / "ascend_device_plugin.py").read_text()
+        program = cluster.directory / "ascend_device_plugin.py"
+        program.write_text(source.replace(f'__version__ = "{__version__}"', f'__version__ = "{EARLIER_VERSION}"'))
+        program.chmod(0o755)
+        cluster.images.build_variant(EARLIER_RELEASE_IMAGE, [program])
+        program.unlink()
         cluster.images.load(EARLIER_RELEASE_IMAGE)
 
 

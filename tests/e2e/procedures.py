@@ -88,8 +88,7 @@ kubectl uncordon $NODE
 """
 
 UNINSTALL = """
-kubectl delete -f daemonset.yaml -l app.kubernetes.io/component=hami-ascend-device-plugin \
-  --ignore-not-found --cascade=foreground
+kubectl delete -f daemonset.yaml --ignore-not-found --cascade=foreground
 kubectl delete -f daemonset-standalone.yaml --ignore-not-found --cascade=foreground
 """
 REMOVE_FROM_CLUSTER = f"""

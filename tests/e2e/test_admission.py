@@ -25,8 +25,10 @@ from tests.e2e.conftest import (
     run_check,
     run_to_completion,
     scheduled_earlier,
+    start_cleaning_plugin,
     wait_for_admission_to_begin,
 )
+from tests.e2e.gates import has_met_a_shut_gate
 
 pytestmark = pytest.mark.old_kubelets
 
@@ -68,9 +70,11 @@ def test_sixteen_assigned_pods_and_four_that_skipped_the_scheduler_at_once(clust
     pods += [cluster.make_pod(f"stray-{n}", cluster.ask(0), assigned=False) for n in range(4)]
     random.Random(1).shuffle(pods)
     for pod in pods:
+        pod["spec"]["restartPolicy"] = "Never"  # under Docker, a late gate fails such a pod
         cluster.create_pod(pod)
     for name, ask in asks.items():
         assert_right(cluster, name, ask)
+    assert [name for name in asks if has_met_a_shut_gate(cluster, name)] == []
     for n in range(4):
         assert_refused_as_unassigned(cluster, f"stray-{n}")
     if cluster.version >= (1, 31):  # only there may the plugin ask which of several pods it is advising on
@@ -197,15 +201,16 @@ def test_check_metrics_and_cleanup_never_call_list_on_a_kubelet_that_could_crash
     if not (1, 23) <= cluster.version < (1, 31):
         pytest.skip("only 1.23 to 1.29 can crash on a List")
     with closing(SlowPodResources(tmp_path_factory.mktemp("root"), 0)) as proxy:
-        flags = [*mode, f"--kubelet_root={proxy.root}", "--check_idle_vnpu_interval=1"]
-        cluster.start_plugin(*flags)
-        cluster.assign("job", cluster.ask(0), lock=False)
+        flags = [*mode, f"--kubelet_root={proxy.root}"]
+        start_cleaning_plugin(cluster, *flags)
+        cluster.assign("job", cluster.ask(0, template=SMALL), lock=False)
         assert cluster.wait_for_pod("job")["phase"] == "Running"
         calls_of_allocate = proxy.calls
         assert "default/job" in run_check(cluster, *flags)
         assert fetch(METRICS_URL)[0] == 200
         if not mode:
-            leaked = cluster.driver.create_vnpu(7, SMALL)
+            leaked = cluster.driver.create_vnpu(0, SMALL)
+            cluster.delete_pod("job")
             until(lambda: leaked not in cluster.driver.vnpus())
         assert proxy.calls == calls_of_allocate
 

@@ -171,6 +171,8 @@ def test_config_maps_are_made_only_when_asked_for(values, expected):
         ({"mountDriver": "no"}, "mountDriver"),
         ({"hamiVnpuMode": "soft"}, "must be template, hami-core or enpu"),
         ({"hamiVnpuMode": "template", "deviceConfig": "vnpus: ["}, "need a valid device config"),
+        ({"nodeConfig": "nodes: ["}, "nodeConfig"),
+        ({"nodeConfig": "nodes:\n- name: a\n filterDevices: {}", "standalone": True}, "nodeConfig"),
         ({"deviceSplitCount": -1}, "deviceSplitCount"),
         ({"image": {"repository": "docker.io/projecthami/ascend-device-plugin"}}, "still names the Go plugin"),
     ],

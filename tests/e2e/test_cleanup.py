@@ -1,4 +1,4 @@
-"""Leaked vNPUs are destroyed under a real kubelet, and those that a container could own are kept."""
+"""Leaked vNPUs are destroyed under a real kubelet, and those that a container could own or no pod made are kept."""
 
 import json
 import re
@@ -13,13 +13,15 @@ from testbed.cluster import PATIENCE_SECONDS, PODS_PATH, paused
 from testbed.process import until
 from testbed.scheduler import IMAGE
 from tests.e2e.conftest import (
-    LARGE,
     SMALL,
     assert_runs_right,
+    leak_vnpu,
     read_waiting_reason,
     replace_by_force,
     run_to_completion,
+    start_cleaning_plugin,
     start_soft_slicing_plugin,
+    wait_for_a_leak_to_go,
 )
 from tests.helpers import stays
 
@@ -29,20 +31,13 @@ SOFT_DIRECTORIES = Path("/usr/local/hami-vnpu-core/containers")
 SEVERAL_PASSES_SECONDS = 5
 
 
-def wait_for_two_leaks_to_go(cluster, physical_id):
-    """One after the other, so that every vNPU that was there before has been judged often enough."""
-    for _ in range(2):
-        leaked = cluster.driver.create_vnpu(physical_id, SMALL)
-        until(lambda leaked=leaked: leaked not in cluster.driver.vnpus(), PATIENCE_SECONDS, every=0.1)
-
-
 def read_peak_memory_mib(process):
     status = Path(f"/proc/{process.popen.pid}/status").read_text()
     return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
 
 
 def test_idle_pod_and_one_without_an_image_keep_their_vnpus_while_leaks_beside_them_go(cluster):
-    cluster.start_plugin("--check_idle_vnpu_interval=1")
+    start_cleaning_plugin(cluster)
     cluster.assign("idle", cluster.ask(0, template=SMALL))
     stuck = cluster.make_pod("stuck", cluster.ask(1, template=SMALL))
     stuck["spec"]["containers"][0]["image"] = "localhost/missing:test"
@@ -50,8 +45,7 @@ def test_idle_pod_and_one_without_an_image_keep_their_vnpus_while_leaks_beside_t
     cluster.wait_for_pod("idle")
     until(lambda: read_waiting_reason(cluster, "stuck") == "ErrImageNeverPull", PATIENCE_SECONDS, every=0.1)
     owned = {cluster.driver.create_vnpu(0, SMALL), cluster.driver.create_vnpu(1, SMALL)}
-    cluster.driver.create_vnpu(1, LARGE)
-    wait_for_two_leaks_to_go(cluster, 2)
+    wait_for_a_leak_to_go(cluster, 2)
     until(lambda: "destroyed leaked vNPU" in cluster.kubectl("describe", "node"), every=0.5)
     assert cluster.driver.vnpus() == owned
 
@@ -62,9 +56,23 @@ def test_idle_pod_and_one_without_an_image_keep_their_vnpus_while_leaks_beside_t
     until(lambda: not cluster.driver.vnpus(), PATIENCE_SECONDS)
 
 
+def test_leak_of_a_pod_that_ended_while_the_plugin_was_down_goes_and_a_vnpu_made_by_hand_stays(cluster):
+    plugin = start_cleaning_plugin(cluster)
+    assert_runs_right(cluster, "job", cluster.ask(0, template=SMALL))
+    plugin.stop()
+    leaked = cluster.driver.create_vnpu(0, SMALL)
+    by_hand = cluster.driver.create_vnpu(1, SMALL)
+    cluster.delete_pod("job")
+    start_cleaning_plugin(cluster)
+    until(lambda: leaked not in cluster.driver.vnpus(), PATIENCE_SECONDS, every=0.1)
+    (event,) = until(lambda: cluster.events("UnknownVNPU"), every=0.2)
+    assert re.search(rf"npu-smi set -t destroy-vnpu .*\b{by_hand}\b", event)
+    assert cluster.driver.vnpus() == {by_hand}
+
+
 def test_container_that_runs_while_its_status_still_shows_a_back_off_keeps_its_vnpu(cluster, tmp_path):
     """It crashes until the file `hold` exists. Then it runs, and its postStart hook lasts as long as that file."""
-    cluster.start_plugin("--check_idle_vnpu_interval=1")
+    start_cleaning_plugin(cluster)
     pod = cluster.make_pod("job", cluster.ask(0, template=SMALL))
     pod["spec"]["volumes"] = [{"name": "signs", "hostPath": {"path": str(tmp_path)}}]
     hook = ["sh", "-c", "while [ -e /signs/hold ]; do sleep 1; done"]
@@ -79,7 +87,7 @@ def test_container_that_runs_while_its_status_still_shows_a_back_off_keeps_its_v
     try:
         until((tmp_path / "running").exists, PATIENCE_SECONDS, every=0.1)
         owned = cluster.driver.create_vnpu(0, SMALL)
-        wait_for_two_leaks_to_go(cluster, 1)
+        wait_for_a_leak_to_go(cluster, 1)
         assert "running" not in cluster.container_status("job")["state"]
         assert cluster.driver.vnpus() == {owned}
     finally:
@@ -88,7 +96,7 @@ def test_container_that_runs_while_its_status_still_shows_a_back_off_keeps_its_v
 
 def test_container_that_runs_while_its_siblings_image_is_being_pulled_keeps_its_vnpu(cluster, tmp_path):
     """The kubelet starts c0, and then waits for a registry that never answers. Until then it writes no status."""
-    cluster.start_plugin("--check_idle_vnpu_interval=1")
+    start_cleaning_plugin(cluster)
     pod = cluster.make_pod("job", cluster.ask(0, template=SMALL), cluster.ask())
     pod["spec"]["volumes"] = [{"name": "signs", "hostPath": {"path": str(tmp_path)}}]
     pod["spec"]["containers"][0] |= {
@@ -104,7 +112,7 @@ def test_container_that_runs_while_its_siblings_image_is_being_pulled_keeps_its_
         cluster.kubectl("set", "image", "pod/job", f"c0={IMAGE}", f"c1={slow_image}")
         until((tmp_path / "running").exists, PATIENCE_SECONDS, every=0.1)
         owned = cluster.driver.create_vnpu(0, SMALL)
-        wait_for_two_leaks_to_go(cluster, 1)
+        wait_for_a_leak_to_go(cluster, 1)
         assert read_waiting_reason(cluster, "job") == "ErrImageNeverPull"
         assert cluster.driver.vnpus() == {owned}
 
@@ -130,7 +138,7 @@ def running_on_after_a_forced_deletion(cluster, ask):
 
 
 def test_force_deleted_pod_keeps_its_vnpu_beside_a_namesake_until_its_container_ends(cluster):
-    cluster.start_plugin("--check_idle_vnpu_interval=1")
+    start_cleaning_plugin(cluster)
     with running_on_after_a_forced_deletion(cluster, cluster.ask(0, template=SMALL)):
         old = cluster.driver.create_vnpu(0, SMALL)
         new = cluster.driver.create_vnpu(7, SMALL)
@@ -150,14 +158,14 @@ def test_force_deleted_pod_keeps_its_soft_directory_beside_a_namesake_until_its_
 def test_vnpu_that_an_ephemeral_container_could_own_is_kept(cluster):
     if cluster.version < (1, 23):
         pytest.skip("ephemeral containers are off by default before 1.23")
-    plugin = cluster.start_plugin("--check_idle_vnpu_interval=1")
+    plugin = start_cleaning_plugin(cluster)
     assert_runs_right(cluster, "job", cluster.ask())
     env = ["--env=ASCEND_VISIBLE_DEVICES=2", f"--env=ASCEND_VNPU_SPECS={SMALL}"]
     cluster.kubectl(
         "debug", "job", f"--image={IMAGE}", "--container=debugger", *env, "--", "sh", "-c", "env; sleep 9999"
     )
     assert cluster.read_env("job", "debugger")["ASCEND_VNPU_SPECS"] == SMALL
-    owned = cluster.driver.create_vnpu(2, SMALL)
+    owned = leak_vnpu(cluster, 2)  # a reply fitted it, so only the debugger protects it
     plugin.wait_for_log(f"vNPU {owned} .* is kept: .*default/job")
     assert stays(lambda: cluster.driver.vnpus() == {owned}, 3)
     cluster.delete_pods()
@@ -175,8 +183,9 @@ def without_finished_pods_afterwards(cluster):
 
 @pytest.mark.usefixtures("without_finished_pods_afterwards")
 def test_thousands_of_finished_pods_cost_little_memory_and_protect_no_vnpu(cluster):
-    plugin = cluster.start_plugin("--check_idle_vnpu_interval=1")
+    plugin = start_cleaning_plugin(cluster)
     assert_runs_right(cluster, "running", cluster.ask(0, template=SMALL))
+    leaked = leak_vnpu(cluster, 1, used=1)
     run_to_completion(cluster, "finished", cluster.ask(1, template=SMALL))
     finished = cluster.pod("finished")
     finished["metadata"]["annotations"]["padding"] = "x" * (POD_BYTES - len(json.dumps(finished)))
@@ -190,7 +199,7 @@ def test_thousands_of_finished_pods_cost_little_memory_and_protect_no_vnpu(clust
     until(lambda: "pod default/new container c0: ASCEND_VISIBLE_DEVICES=2" in plugin.log(), PATIENCE_SECONDS)
     until(lambda: re.search("pod default/stray: .*no NPU assigned", plugin.log()), PATIENCE_SECONDS)
     owned = cluster.driver.create_vnpu(0, SMALL)
-    leaked = cluster.driver.create_vnpu(1, SMALL)
+    cluster.driver.create_vnpu(1, SMALL, used=0, vnpu_id=leaked)
     until(lambda: leaked not in cluster.driver.vnpus(), 2 * PATIENCE_SECONDS, every=0.1)
     assert cluster.driver.vnpus() == {owned}
     peak_mib = read_peak_memory_mib(plugin)

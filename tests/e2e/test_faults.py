@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from testbed.cluster import DEVICE_PLUGINS, NODE, PATIENCE_SECONDS, paused
+from testbed.cluster import DEVICE_PLUGINS, PATIENCE_SECONDS, paused
 from testbed.driver import PROJECT
 from testbed.process import SCRIPT, run, until
 from tests.e2e.conftest import (
@@ -19,23 +19,18 @@ from tests.e2e.conftest import (
     count_registrations,
     has_restarted,
     identify,
-    restart_kubelet_with_plugin_first,
+    reboot,
     scheduled_earlier,
     wait_for_admission_to_begin,
     wait_for_registrations_to_end,
 )
 
-CORDON = "ascend-device-plugin/cordon"
 EXIT_FOR_RESTART = 3
 
 
-def assert_serves(cluster, name):
+def assert_serves(cluster, name, physical_id=7):
     until(lambda: cluster.allocatable(WORD) == 32)
-    assert_runs_right(cluster, name, cluster.ask(7))
-
-
-def count_for_scheduler(cluster, physical_id):
-    return next(entry["count"] for entry in cluster.report() if entry["id"] == cluster.driver.uuid(physical_id))
+    assert_runs_right(cluster, name, cluster.ask(physical_id))
 
 
 # --- Chips ---
@@ -69,22 +64,6 @@ def test_chip_that_the_kernel_gets_late_is_offered_after_a_restart_while_a_runni
     assert identify(cluster, "job") == before
 
 
-def test_cordoned_chip_takes_no_new_pod_and_its_pod_runs_on_through_a_kubelet_restart(cluster):
-    cluster.start_plugin()
-    # A restarted kubelet kills a pod whose finished init container held a device that is now unhealthy.
-    assert_runs_right(cluster, "job", cluster.ask(2, template=SMALL, init=True), cluster.ask(2, template=SMALL))
-    before = identify(cluster, "job")
-    cluster.kubectl("annotate", "node", NODE, f"{CORDON}=2")
-    until(lambda: count_for_scheduler(cluster, 2) == 0, 60, every=0.2)
-    until(lambda: cluster.events("ChipCordoned"))
-    restart_kubelet_with_plugin_first(cluster)
-    assert_serves(cluster, "elsewhere")  # by now the kubelet has admitted the older pod again
-    assert identify(cluster, "job") == before
-    cluster.assign("refused", cluster.ask(2, template=LARGE))
-    assert "cordoned" in cluster.wait_for_pod("refused")["message"]
-    assert count_for_scheduler(cluster, 2) == 0
-
-
 # --- The kubelet ---
 
 
@@ -98,7 +77,7 @@ def test_pod_whose_init_container_held_a_chip_survives_kubelet_restarts(cluster)
         registrations = count_registrations(plugin)
         cluster.restart_kubelet()
         until(lambda earlier=registrations: count_registrations(plugin) > earlier, PATIENCE_SECONDS)
-        assert_serves(cluster, f"after-{restart}")  # by now the kubelet has admitted the older pods again
+        assert_serves(cluster, f"after-{restart}", 5 + restart)  # by now the kubelet has admitted the older pods again
         assert identify(cluster, "job") == before
 
 
@@ -124,12 +103,6 @@ def test_deleted_socket_comes_back(cluster):
     until(lambda: path.exists() and count_registrations(plugin) > 1)
     wait_for_registrations_to_end(plugin)
     assert_serves(cluster, "job")
-
-
-def reboot(cluster, plugin):
-    cluster.stop("kubelet")
-    plugin.stop(signal.SIGKILL)
-    cluster.kill_containers()
 
 
 def test_pods_survive_a_reboot_only_if_the_plugin_is_up_before_the_kubelet(cluster):

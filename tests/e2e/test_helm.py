@@ -5,6 +5,7 @@ The Go plugin's own image cannot be had here, so ours under another name stands 
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import yaml
@@ -52,7 +53,7 @@ def helm(cluster):
         return cluster.helm(command, "npu", *arguments, *options, stdin=json.dumps(values))
 
     cluster.kubectl("delete", "clusterrole,clusterrolebinding", "hami-ascend")
-    cluster.kubectl("delete", "runtimeclass", "ascend")
+    cluster.kubectl("delete", "runtimeclass", "ascend", "--ignore-not-found")
     cluster.kubectl("delete", "daemonset", "-n", "kube-system", "hami-ascend-device-plugin")
     if not cluster.api("GET", f"/api/v1/namespaces/{NAMESPACE}"):
         cluster.kubectl("create", "namespace", NAMESPACE)
@@ -112,7 +113,7 @@ def test_standalone_release_serves_a_pod_and_leaves_an_existing_runtime_class(cl
 def test_upgrade_from_the_go_chart_and_rollback_keep_pods_and_config_maps(cluster, helm, labelled):
     flags = ["--config_file", "/device-config.yaml", "--check_idle_vnpu_interval=0"]
     helm("install", GO_CHART, GO_IMAGE, daemonSet={"args": flags}, nodeConfig=FILTER_CHIP_7)
-    first = roll_out_and_run_a_pod(cluster, 0, NAMESPACE)
+    first = roll_out_and_run_a_pod(cluster, 0, NAMESPACE, devices=28)
     config_maps = read_config_maps(cluster)
     assert len(config_maps) == 2
 
@@ -123,7 +124,7 @@ def test_upgrade_from_the_go_chart_and_rollback_keep_pods_and_config_maps(cluste
     assert read_config_maps(cluster) == config_maps
 
     helm("rollback")
-    roll_out_and_run_a_pod(cluster, 2, NAMESPACE)
+    roll_out_and_run_a_pod(cluster, 2, NAMESPACE, devices=28)
     assert read_container(cluster)["args"] == flags
     assert read_config_maps(cluster) == config_maps
     assert identify(cluster, "on-0") == first
@@ -137,13 +138,31 @@ def test_upgrade_without_the_go_charts_defaults_keeps_its_config_maps_too(cluste
     for _ in range(2):  # the second upgrade starts from what our chart rendered
         helm("upgrade", CHART, values, OUR_IMAGE)
         assert read_config_maps(cluster) == config_maps
+
+
+@pytest.mark.parametrize("installed", [[CHART], [GO_CHART, GO_IMAGE]], ids=["our chart", "the Go chart"])
+@pytest.mark.parametrize("values", [{}, {"standalone": True}, {"runtimeClass": {"create": False}}], ids=str)
+def test_upgrade_and_uninstall_keep_the_runtime_class(cluster, helm, installed, values):
+    read_uid = partial(cluster.kubectl, "get", "runtimeclass", "ascend", "--output=jsonpath={.metadata.uid}")
+    helm("install", *installed)
+    uid = read_uid()
+    helm("upgrade", CHART, "--reset-values", **values)
+    assert read_uid() == uid
     helm("uninstall")
-    assert "ascend" in cluster.kubectl("get", "runtimeclass")
+    assert read_uid() == uid
 
 
-def test_canary_is_rolled_back_and_then_goes_on(cluster, helm, labelled, check_out, tmp_path):
+def test_upgrade_with_a_node_config_that_does_not_parse_is_refused_and_changes_nothing(cluster, helm):
+    helm("install", CHART, nodeConfig=FILTER_CHIP_7)
+    before = read_config_maps(cluster)
+    with pytest.raises(RuntimeError, match=r"(?s)Error:.*nodeConfig"):
+        helm("upgrade", CHART, nodeConfig=FILTER_CHIP_7.removesuffix("]"))
+    assert read_config_maps(cluster) == before
+
+
+def test_canary_is_rolled_back_and_then_goes_on(cluster, helm, labelled, tmp_path):
     """No value names the image: it follows the chart's version."""
-    load_earlier_release(cluster, check_out)
+    load_earlier_release(cluster)
     earlier_chart = shutil.copytree(CHART, tmp_path / "chart")
     (earlier_chart / "Chart.yaml").write_text((CHART / "Chart.yaml").read_text().replace(__version__, EARLIER_VERSION))
     helm("install", earlier_chart, DEVICE_CONFIG)

@@ -103,24 +103,27 @@ def test_apply_before_hami_then_update_reconfigure_and_check(labelled):
 def test_image_swap_then_our_manifest_then_rollback_disturb_no_pod(labelled):
     """The Go plugin's own image cannot be had here, so ours under another name stands in for it."""
     cluster = labelled
-    cluster.kubectl("apply", "-f", EXAMPLES / "volcano-configmap.yaml", "-f", EXAMPLES / "node-config.yaml")
-    cluster.kubectl("apply", "-f", GO_MANIFEST)
-    first = roll_out_and_run_a_pod(cluster, 0)
+    filter_chip_7 = f"--from-literal=node-config.yaml=nodes: [{{name: {NODE}, filterDevices: {{index: [7]}}}}]"
+    create_node_config = ["create", "configmap", "--namespace=kube-system", NODE_CONFIG, filter_chip_7]
+    cluster.kubectl(*create_node_config)
+    cluster.kubectl("apply", "-f", EXAMPLES / "volcano-configmap.yaml", "-f", GO_MANIFEST)
+    first = roll_out_and_run_a_pod(cluster, 0, devices=28)
     cluster.kubectl("set", "image", *DAEMONSET, f"device-plugin={PLUGIN_IMAGE}")
-    roll_out_and_run_a_pod(cluster, 1)
+    roll_out_and_run_a_pod(cluster, 1, devices=28)  # that manifest mounts the node config, but passes no flag for it
     report = cluster.kubectl("exec", *DAEMONSET, "--", "ascend-device-plugin", "--check")
-    assert "warn config: /node-config.yaml exists but is not used" in report
+    assert not re.search("^(warn|fail) config", report, re.MULTILINE)
     cluster.kubectl("delete", "configmap", "--namespace=kube-system", NODE_CONFIG)
     cluster.apply_manifest(PROJECT / "daemonset.yaml")
     roll_out_and_run_a_pod(cluster, 2)
-    cluster.kubectl("apply", "-f", EXAMPLES / "node-config.yaml", "-f", GO_MANIFEST)
-    roll_out_and_run_a_pod(cluster, 3)
+    cluster.kubectl(*create_node_config)
+    cluster.kubectl("apply", "-f", GO_MANIFEST)
+    roll_out_and_run_a_pod(cluster, 3, devices=28)
     assert identify(cluster, "on-0") == first
 
 
-def test_canary_is_undone_and_then_goes_on(labelled, check_out):
+def test_canary_is_undone_and_then_goes_on(labelled):
     cluster = labelled
-    load_earlier_release(cluster, check_out)
+    load_earlier_release(cluster)
     cluster.kubectl("apply", "-f", EXAMPLES / "volcano-configmap.yaml")
     earlier_manifest = (PROJECT / "daemonset.yaml").read_text().replace(PLUGIN_IMAGE, EARLIER_RELEASE_IMAGE)
     cluster.kubectl("apply", "-f", "-", stdin=earlier_manifest)
@@ -185,15 +188,16 @@ def is_unschedulable(pod):
     return any(condition.get("reason") == "Unschedulable" for condition in pod["status"].get("conditions", []))
 
 
-def test_standalone_plugin_waits_until_the_other_is_uninstalled(labelled):
+def test_standalone_plugin_waits_until_the_other_is_uninstalled_which_leaves_the_runtime_class(labelled):
     cluster = labelled
+    cluster.apply_manifest(EXAMPLES / "runtimeclass.yaml")
     cluster.apply_manifest(PROJECT / "daemonset.yaml")
     wait_for_plugin_log(cluster, "daemonset-standalone.yaml")
     cluster.apply_manifest(PROJECT / "daemonset-standalone.yaml")
     until(lambda: any(map(is_unschedulable, list_plugin_pods(cluster))), PATIENCE_SECONDS, every=0.2)
 
     kinds = "daemonset,serviceaccount,clusterrole,clusterrolebinding,runtimeclass"
-    cluster.kubectl("delete", kinds, "-n", "kube-system", "-l", "app.kubernetes.io/component=hami-ascend-device-plugin")
+    cluster.kubectl("delete", "-f", PROJECT / "daemonset.yaml")
     until(lambda: cluster.allocatable("Ascend910") == 8, PATIENCE_SECONDS, every=0.1)
     left = cluster.kubectl("get", kinds, "--namespace=kube-system", "--output=name")
     assert "hami-ascend" not in left
@@ -231,6 +235,7 @@ def test_uninstall_and_the_commands_after_it_leave_nothing(empty, manifest):
     cluster.kubectl("label", "node", NODE, "ascend=on")
     cluster.kubectl("annotate", "node", NODE, "ascend-device-plugin/cordon=7")
     cluster.kubectl("apply", "-f", EXAMPLES / "volcano-configmap.yaml", "-f", EXAMPLES / "node-config.yaml")
+    cluster.apply_manifest(EXAMPLES / "runtimeclass.yaml")
     cluster.apply_manifest(PROJECT / manifest)
     until(lambda: "huawei.com/driver.version" in cluster.node()["metadata"]["labels"], PATIENCE_SECONDS, every=0.2)
     until(lambda: cluster.allocatable(WORD) or cluster.allocatable("Ascend910"), PATIENCE_SECONDS, every=0.2)
@@ -242,7 +247,7 @@ def test_uninstall_and_the_commands_after_it_leave_nothing(empty, manifest):
 
 
 def test_api_server_accepts_each_example(cluster):
-    built_in = re.compile(r"^apiVersion: (v1|rbac|apps|batch)", re.MULTILINE)
+    built_in = re.compile(r"^apiVersion: (v1|rbac|apps|batch|node)", re.MULTILINE)
     paths = [path for path in sorted(EXAMPLES.glob("*.yaml")) if built_in.search(path.read_text())]
     assert len(paths) >= 10
     for path in paths:

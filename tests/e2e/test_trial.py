@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from ascend_device_plugin import read_running_pod_uids
 from testbed.cluster import DEVICE_PLUGINS, NODE, NODE_PATH, PATIENCE_SECONDS, TRIAL_USER
 from testbed.driver import PROJECT
 from testbed.process import run, until
@@ -51,15 +50,9 @@ def node(cluster, images):
     cluster.kubectl(*unlabel)
 
 
-@pytest.fixture(params=["Go plugin", "0.2.0"])
-def served(request, cluster, node, check_out):
-    """Another plugin serves the node. It has one pod with a vNPU, and one leaked vNPU whose ID this gives."""
-    # While a pod of an earlier test is still being stopped, any vNPU could be its own.
-    until(lambda: not read_running_pod_uids(""), PATIENCE_SECONDS, every=0.2)
-    if request.param == "Go plugin":
-        request.getfixturevalue("go_plugin")
-    else:
-        cluster.start_plugin("--check_idle_vnpu_interval=0", command=check_out("0.2.0"))
+@pytest.fixture
+def served(cluster, node, go_plugin):
+    """The Go plugin serves the node. It has one pod with a vNPU, and a vNPU that no pod made, whose ID this gives."""
     cluster.kubectl("label", "node", NODE, "ascend=on")
     cluster.kubectl("apply", "-f", PROJECT / "examples/volcano-configmap.yaml")
     assert_runs_right(cluster, "job", cluster.ask(3, template=SMALL))
@@ -110,7 +103,7 @@ def test_job_reports_on_a_served_node_and_writes_nothing(cluster, served, source
     assert f"resource: huawei.com/{WORD}" in report[""]
     assert all(cluster.driver.uuid(physical_id) in report["Chips"] for physical_id in range(8))
     assert "default/job/c0: same" in report["Containers"]
-    assert re.findall(r"\b(?:148|196)\b", report["vNPUs that would be destroyed"]) == [str(served)]
+    assert not re.search(rf"\b(?:148|{served})\b", report["vNPUs that would be destroyed"])
     assert re.findall(r"^fail .*", report["Findings"], re.MULTILINE) == []
 
     requests = list_trial_requests(cluster)[earlier_requests:]

@@ -36,9 +36,9 @@ def launch_beside(cluster, *flags, **options):
     return plugin, lambda: fetch(f"http://{address}/readyz")[0]
 
 
-def start_successor(cluster, **options):
+def start_successor(cluster, *flags, **options):
     """Returns once a DaemonSet would go on to stop the older plugin."""
-    plugin, probe = launch_beside(cluster, **options)
+    plugin, probe = launch_beside(cluster, *flags, **options)
     until(lambda: probe() == 200, PATIENCE_SECONDS, every=0.1)
     return plugin
 
@@ -149,21 +149,6 @@ def test_pods_that_come_half_a_second_after_the_successor_was_killed_run(cluster
     for name, ask in asks.items():
         assert_right(cluster, name, ask)
     old.wait_for_log("pod default/pod-3 container c0: ")
-
-
-@pytest.mark.old_kubelets
-def test_rolling_update_from_0_2_0_and_back(cluster, check_out):
-    earlier_release = check_out("0.2.0")
-    serving = cluster.start_plugin(command=earlier_release)
-    assert_is_served_by(cluster, serving, "pod-0", cluster.ask(0))
-    before = identify(cluster, "pod-0")
-    for number, options in enumerate([{}, {"command": earlier_release}], start=1):
-        successor = start_successor(cluster, **options)
-        assert serving.stop() == 0
-        wait_for_registrations_to_end(successor)
-        serving = successor
-        assert_is_served_by(cluster, serving, f"pod-{number}", cluster.ask(number))
-    assert identify(cluster, "pod-0") == before
 
 
 # --- Beside the Go plugin, which never registers again ---

@@ -1,13 +1,16 @@
-"""Pods run on while the plugin is upgraded from an earlier release or the Go plugin, and rolled back."""
+"""Pods run on while the plugin is upgraded from the last release or the Go plugin, and rolled back."""
 
 import re
+import sys
 
 import pytest
 
-from testbed.process import SCRIPT, until
+from testbed.driver import PROJECT
+from testbed.process import run, until
 from tests.e2e.conftest import (
     LARGE,
-    RELEASE_COMMITS,
+    LISTING_OFTEN,
+    PROGRAM_FILES,
     SMALL,
     WORD,
     assert_right,
@@ -15,19 +18,36 @@ from tests.e2e.conftest import (
     crash_container,
     identify,
     run_check,
+    wait_for_a_leak_to_go,
+    wait_for_registrations_to_end,
 )
+from tests.e2e.test_updates import start_successor
+
+LAST_RELEASE = "0.3.0"
+LAST_RELEASE_COMMIT = "77a013d"
 
 
-def switch_to(cluster, command):
+@pytest.fixture
+def last_release(tmp_path):
+    """The command that runs it."""
+    git = ["git", "-c", f"safe.directory={PROJECT}", "-C", PROJECT]  # root may not own the clone
+    try:
+        run(*git, "cat-file", "-e", f"{LAST_RELEASE_COMMIT}^{{commit}}")
+    except RuntimeError:
+        pytest.skip(f"this copy lacks the commit {LAST_RELEASE_COMMIT}: use a clone with the full history")
+    for name in PROGRAM_FILES:
+        (tmp_path / name).write_text(run(*git, "show", f"{LAST_RELEASE_COMMIT}:{name}"))
+    command = (sys.executable, str(tmp_path / PROGRAM_FILES[0]))
+    assert LAST_RELEASE in run(*command, "--version")
+    return command
+
+
+def roll_to(cluster, command):
+    """As a DaemonSet does: the new plugin is ready before the old one stops."""
+    successor = start_successor(cluster, "--check_idle_vnpu_interval=1", command=command)
     assert cluster.plugin.stop() == 0
-    until(lambda: cluster.allocatable(WORD) == 0, every=0.1)
-    cluster.start_plugin("--check_idle_vnpu_interval=1", command=command)
-
-
-def assert_only_a_leak_is_destroyed(cluster, owned):
-    leaked = cluster.driver.create_vnpu(7, SMALL)
-    until(lambda: leaked not in cluster.driver.vnpus())
-    assert cluster.driver.vnpus() == owned
+    wait_for_registrations_to_end(successor)
+    cluster.plugin = successor
 
 
 def assert_restarts_right(cluster, name, container, asks):
@@ -35,26 +55,25 @@ def assert_restarts_right(cluster, name, container, asks):
     assert_right(cluster, name, *asks)
 
 
-@pytest.mark.parametrize("version", RELEASE_COMMITS)
-def test_pods_run_and_restart_through_an_upgrade_and_a_rollback(cluster, check_out, version):
-    earlier_release = check_out(version)
+def test_pods_run_and_restart_through_an_upgrade_and_a_rollback(cluster, last_release):
     ask = cluster.ask
     pods = {
         "before": [ask(0, init=True), ask(1, template=SMALL), ask(1, template=LARGE)],
         "upgraded": [ask(2, init=True), ask(3, template=LARGE), ask(3, template=SMALL)],
         "rolled-back": [ask(4, template=SMALL), ask(5, 6)],
     }
-    cluster.start_plugin(command=earlier_release)
+    cluster.start_plugin(command=last_release)
     assert_runs_right(cluster, "before", *pods["before"])
     owned = {cluster.driver.create_vnpu(1, SMALL), cluster.driver.create_vnpu(1, LARGE)}
     identities = {"before": identify(cluster, "before")}
     report = cluster.report()
 
-    switch_to(cluster, SCRIPT)
+    roll_to(cluster, LISTING_OFTEN)
     assert_runs_right(cluster, "upgraded", *pods["upgraded"])
     owned |= {cluster.driver.create_vnpu(3, SMALL), cluster.driver.create_vnpu(3, LARGE)}
     identities["upgraded"] = identify(cluster, "upgraded")
-    assert_only_a_leak_is_destroyed(cluster, owned)
+    wait_for_a_leak_to_go(cluster, 7)
+    assert cluster.driver.vnpus() == owned
     assert cluster.report() == report
     check = run_check(cluster)
     assert "default/before/c2" in check
@@ -63,9 +82,10 @@ def test_pods_run_and_restart_through_an_upgrade_and_a_rollback(cluster, check_o
     assert_restarts_right(cluster, "before", "c1", pods["before"])
     identities["before"] = identify(cluster, "before")
 
-    switch_to(cluster, earlier_release)
+    roll_to(cluster, last_release)
     assert_runs_right(cluster, "rolled-back", *pods["rolled-back"])
-    assert_only_a_leak_is_destroyed(cluster, owned)
+    wait_for_a_leak_to_go(cluster, 7)
+    assert cluster.driver.vnpus() == owned
     assert {name: identify(cluster, name) for name in identities} == identities
     for name in identities:
         assert_restarts_right(cluster, name, "c2", pods[name])

@@ -148,6 +148,48 @@ def test_pod_that_mounts_the_driver_itself_runs(cluster, install, put_on_host, v
     assert usual.intersection(mount_points) == (set() if values else usual)
 
 
+def mount_volumes(pod, volumes, **options):
+    """`volumes` gives a volume's source for each path in the container."""
+    names = {path: f"volume-{number}" for number, path in enumerate(volumes)}
+    pod["spec"]["volumes"] = [{"name": names[path], **source} for path, source in volumes.items()]
+    pod["spec"]["containers"][0]["volumeMounts"] = [
+        {"name": names[path], "mountPath": path, **options} for path in names
+    ]
+
+
+@pytest.mark.docker
+@pytest.mark.parametrize("mode", [[], ["--standalone"]], ids=["scheduler", "standalone"])
+def test_pods_own_mounts_win_over_ours(cluster, put_on_host, tmp_path, mode):
+    put_on_host("/usr/local/dcmi/marker", "/etc/hccn.conf", *USUAL_MOUNTS[1:4])
+    (tmp_path / "hccn.conf").write_text("own")
+    # With more than twelve mounts, containerd's sorting no longer keeps two of one path in their order.
+    padding = {f"/data/{number}": {"emptyDir": {}} for number in range(10)}
+    volumes_by_pod = {
+        "own-file": {"/etc/hccn.conf": {"hostPath": {"path": str(tmp_path / "hccn.conf")}}, **padding},
+        "own-directory": {"/usr/local/bin": {"emptyDir": {}}},
+        "own-driver": {path: {"hostPath": {"path": path}} for path in USUAL_MOUNTS},
+        "plain": {},
+    }
+    cluster.start_plugin(*mode, "--pass_device_specs")
+    for physical_id, (name, volumes) in enumerate(volumes_by_pod.items()):
+        pod = cluster.make_pod(name, cluster.ask(physical_id), assigned=not mode)
+        pod["spec"]["restartPolicy"] = "Never"
+        mount_volumes(pod, volumes, readOnly=True)
+        cluster.create_pod(pod)
+    for name in volumes_by_pod:
+        status = cluster.wait_for_pod(name)
+        assert status["phase"] == "Running", status
+
+    script = "cat /etc/hccn.conf; echo; ls /usr/local/bin"
+    seen = {name: cluster.kubectl("exec", name, "--", "sh", "-c", script).split() for name in volumes_by_pod}
+    assert seen == {
+        "own-file": ["own", "npu-smi"],
+        "own-directory": ["/etc/hccn.conf"],
+        "own-driver": ["/etc/hccn.conf", "npu-smi"],
+        "plain": ["/etc/hccn.conf", "npu-smi"],
+    }
+
+
 def test_container_gets_the_files_that_jobs_across_nodes_need(cluster, install, put_on_host):
     put_on_host(*FILES_FOR_JOBS, "/usr/local/sbin/npu-smi")
     install()
