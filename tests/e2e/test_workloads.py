@@ -148,6 +148,12 @@ def test_pod_that_mounts_the_driver_itself_runs(cluster, install, put_on_host, v
     assert usual.intersection(mount_points) == (set() if values else usual)
 
 
+def assert_starts_at_the_first_try(cluster, name):
+    list_errors = partial(cluster.events, "Failed", about=name)
+    until(lambda: cluster.phase(name) != "Pending" or list_errors(), PATIENCE_SECONDS, every=0.1)
+    assert (list_errors(), cluster.phase(name)) == ([], "Running")
+
+
 def mount_volumes(pod, volumes, **options):
     """`volumes` gives a volume's source for each path in the container."""
     names = {path: f"volume-{number}" for number, path in enumerate(volumes)}
@@ -177,8 +183,7 @@ def test_pods_own_mounts_win_over_ours(cluster, put_on_host, tmp_path, mode):
         mount_volumes(pod, volumes, readOnly=True)
         cluster.create_pod(pod)
     for name in volumes_by_pod:
-        status = cluster.wait_for_pod(name)
-        assert status["phase"] == "Running", status
+        assert_starts_at_the_first_try(cluster, name)
 
     script = "cat /etc/hccn.conf; echo; ls /usr/local/bin"
     seen = {name: cluster.kubectl("exec", name, "--", "sh", "-c", script).split() for name in volumes_by_pod}
