@@ -12,9 +12,10 @@ import pytest
 import yaml
 
 from testbed.driver import PROJECT
-from testbed.kubelet import AdmissionError, StartError
+from testbed.kubelet import AdmissionError
 from testbed.process import Process, run, until
 from testbed.rig import Rig, fetch
+from tests.gates import expect_held_back, misdirect
 
 RULES = PROJECT / "examples/alerts.yaml"
 DASHBOARD = json.loads((PROJECT / "examples/dashboard.json").read_text())
@@ -45,14 +46,9 @@ def start_troubled_node(rig):
     rig.config_file.write_text("vnpus: [")
 
 
-def block_a_start(rig, name):
-    """For a moment, the kubelet's checkpoint has the pod's reply under another pod's UID."""
-    checkpoint = rig.kubelet.directory / "kubelet_internal_checkpoint"
-    recorded = checkpoint.read_text()
-    checkpoint.write_text(recorded.replace(rig.pod(name)["metadata"]["uid"], "another-pod"))
-    with pytest.raises(StartError, match="was not meant for it"):
-        rig.kubelet.start_containers(rig.pod(name))
-    checkpoint.write_text(recorded)
+def block_a_start(rig):
+    pod, _ = misdirect(rig, rig.make_pod("blocked", rig.ask(0)))
+    expect_held_back(rig, pod)
 
 
 def start_standalone_node(rig):
@@ -126,7 +122,7 @@ def fleet(tmp_path_factory):
         troubled = rigs["troubled"]
         with pytest.raises(AdmissionError):
             troubled.admit(troubled.assign("stray", troubled.ask(0), lock=False, assigned=False))
-        block_a_start(troubled, "job")
+        block_a_start(troubled)
         until(lambda: len(query("count by (alertname) (ALERTS)")) == len(read_rules()), SECONDS, every=0.5)
         until(lambda: not query('ALERTS{alertname="AscendPluginDown", node="lost"}'), SECONDS, every=0.5)
         for name in ("hami_vgpu_memory_limit_bytes", "hami_host_gpu_utilization_ratio"):

@@ -99,8 +99,12 @@ def test_job_reports_on_a_served_node_and_writes_nothing(cluster, served, source
     follow(cluster, IN_CLUSTER, directory=source)
 
     report = read_report(source)
-    assert list(report)[1:] == re.findall(r"^\| (.*?) \|", GUIDE.split("## Read the report")[1], re.MULTILINE)[1:7]
-    assert f"resource: huawei.com/{WORD}" in report[""]
+    assert [title for title in report if title and f"\n| {title} |" not in GUIDE] == []
+    assert list(report)[-1] == "Verdict"
+    assert report["Verdict"].startswith("this node can switch after")  # the vNPU that no pod made withholds a chip
+    assert re.search(r"^kubelet: .*{}\.{}".format(*cluster.version), report["Node"], re.MULTILINE)
+    assert re.search(f"^runtime: .*{cluster.runtime}", report["Node"], re.MULTILINE)
+    assert f"resource: huawei.com/{WORD}" in report["Node"]
     assert all(cluster.driver.uuid(physical_id) in report["Chips"] for physical_id in range(8))
     assert "default/job/c0: same" in report["Containers"]
     assert not re.search(rf"\b(?:148|{served})\b", report["vNPUs that would be destroyed"])
@@ -146,9 +150,9 @@ def test_job_does_not_prepare_a_node_for_soft_slices(cluster, node, go_plugin, s
 def test_job_finds_a_node_of_huaweis_plugin_and_tries_standalone_mode(cluster, node, source, label):
     cluster.kubectl("label", "node", NODE, label)
     follow(cluster, IN_CLUSTER, directory=source)
-    header = read_report(source)[""]
-    assert "mode: standalone" in header
-    assert "resource: huawei.com/Ascend910\n" in header
+    node_section = read_report(source)["Node"]
+    assert "mode: standalone" in node_section
+    assert "resource: huawei.com/Ascend910\n" in node_section
 
 
 def test_job_avoids_a_node_without_labels_until_it_is_chosen(cluster, node, source):
@@ -158,7 +162,7 @@ def test_job_avoids_a_node_without_labels_until_it_is_chosen(cluster, node, sour
     cluster.kubectl("delete", "--cascade=foreground", "-f", MANIFEST)
 
     follow(cluster, CHOOSE_NODE + WAIT_AND_DELETE, directory=source)
-    assert f"node: {NODE}" in read_report(source)[""]
+    assert f"node: {NODE}" in (source / "report.txt").read_text()
 
 
 def skip_unless_externally_managed():
@@ -180,9 +184,9 @@ def test_host_commands_work_with_an_externally_managed_python(cluster, go_plugin
     before = describe_state(cluster)
 
     subprocess.run(["bash", "-ec", ON_HOST], cwd=source, env=environment, check=True)
-    assert "mode: standalone" in read_report(source)[""]
+    assert "mode: standalone" in read_report(source)["Node"]
     subprocess.run(["bash", "-ec", ON_HOST_WITH_CONFIG], cwd=source, env=environment, check=True)
     report = read_report(source)
-    assert f"resource: huawei.com/{WORD}" in report[""]
+    assert f"resource: huawei.com/{WORD}" in report["Node"]
     assert cluster.driver.uuid(7) in report["Chips"]
     assert describe_state(cluster) == before
