@@ -15,7 +15,8 @@ from testbed.driver import PROJECT
 from testbed.kubelet import AdmissionError
 from testbed.process import Process, run, until
 from testbed.rig import Rig, fetch
-from tests.gates import expect_held_back, misdirect
+from tests.gates import allocate_unrecorded, expect_held_back
+from tests.helpers import HEALTHY, UNHEALTHY
 
 RULES = PROJECT / "examples/alerts.yaml"
 DASHBOARD = json.loads((PROJECT / "examples/dashboard.json").read_text())
@@ -37,18 +38,31 @@ def query(expression):
 
 
 def start_troubled_node(rig):
-    """Chip 3 runs a pod, chip 5 is unhealthy, chip 7 is missing, and an edit to the config was rejected."""
+    """Chip 3 runs a pod, chip 7 is missing, and an edit to the config was rejected."""
     rig.driver.set(3, used_mib=12345, utilization=66, celsius=58, deciwatts=1234)
-    rig.driver.set(5, health=2, codes="80E01801")
     rig.driver.set(7, down=1)
+    rig.set_constants(RECOVERY_SECONDS=0.2)
     rig.start_with_metrics("--npu_exporter_metrics")
     rig.run_pod("job", rig.ask(3, template="vir05_1c_16g"))
     rig.config_file.write_text("vnpus: [")
 
 
 def block_a_start(rig):
-    pod, _ = misdirect(rig, rig.make_pod("blocked", rig.ask(0)))
+    """The kubelet stores one pod's reply under another pod."""
+    ids, reply, _ = allocate_unrecorded(rig, rig.assign("decoy", rig.ask(0), lock=False))
+    rig.delete_pod("decoy")
+    pod = rig.assign("blocked", rig.ask(1), lock=False)
+    rig.kubelet.record(pod, "c0", ids, reply)
     expect_held_back(rig, pod)
+    until(lambda: rig.events("StartBlocked"))
+    rig.delete_pod("blocked")
+
+
+def fail_twice(rig, physical_id):
+    """The second fault lasts."""
+    for health, codes, offer in [(2, "80E01801", UNHEALTHY), (0, "", HEALTHY), (2, "80E01801", UNHEALTHY)]:
+        rig.driver.set(physical_id, health=health, codes=codes)
+        until(lambda offer=offer: rig.offer(physical_id) == offer)
 
 
 def start_standalone_node(rig):
@@ -123,6 +137,7 @@ def fleet(tmp_path_factory):
         with pytest.raises(AdmissionError):
             troubled.admit(troubled.assign("stray", troubled.ask(0), lock=False, assigned=False))
         block_a_start(troubled)
+        fail_twice(troubled, 5)
         until(lambda: len(query("count by (alertname) (ALERTS)")) == len(read_rules()), SECONDS, every=0.5)
         until(lambda: not query('ALERTS{alertname="AscendPluginDown", node="lost"}'), SECONDS, every=0.5)
         for name in ("hami_vgpu_memory_limit_bytes", "hami_host_gpu_utilization_ratio"):
@@ -166,6 +181,7 @@ def test_each_alert_names_its_trouble_and_none_is_for_a_sound_node(fleet):
     first_sentences = [(item["labels"]["alertname"], item["annotations"]["summary"].split(". ")[0]) for item in alerts]
     assert sorted(first_sentences) == [
         ("AscendChipFenced", "Chip 5 on troubled is unhealthy and takes no pods"),
+        ("AscendChipKeepsFailing", "Chip 5 on troubled has failed 2 times within a day"),
         ("AscendChipsMissing", "The driver on troubled does not list 1 of its chips"),
         ("AscendConfigInvalid", "The config on troubled is missing or has a mistake, which the plugin's log names"),
         ("AscendNodeLostAllChips", "The node lost had NPUs, and now has none"),

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -15,6 +16,7 @@ from testbed.live_schedulers import RESOURCE, Hami, Volcano, load_example_pod
 from testbed.process import until
 from testbed.scheduler import LOCK
 from tests.e2e.conftest import WORD
+from tests.e2e.gates import list_started_containers
 
 ASSIGNMENT = f"hami.io/{WORD}-devices-allocated"
 BIND_PHASE = "hami.io/bind-phase"
@@ -193,6 +195,27 @@ def test_volcano_gives_eight_pods_in_a_row_eight_chips(cluster, volcano):
         chips += check_pod(cluster, name, 1, CHIP_MIB)
         wait_for_plugin_patch(cluster, name)
     assert sorted(chips) == list(range(8))
+
+
+@needs_volcano
+def test_volcano_pods_with_two_npu_containers_never_run_on_one_chip(cluster, volcano):
+    """Volcano counts only a pod's first NPU container, so it assigns the second one's chip again."""
+
+    def is_decided(name):
+        return cluster.phase(name) == "Running" or cluster.events("ChipInUse", about=name)
+
+    cluster.start_plugin()
+    volcano.install()
+    names = [f"pair-{number}" for number in range(5)]  # ten containers, for eight chips
+    for name in names:
+        pod = load_example_pod("pod-whole-chip.yaml", name)
+        pod["spec"]["containers"].append({**pod["spec"]["containers"][0], "name": "second"})
+        volcano.submit(pod)
+        until(partial(is_decided, name), BINDING_SECONDS, every=0.2)
+    started = [(name, container) for name in names for container in list_started_containers(cluster, name)]
+    chips = [cluster.read_printed_env(*each)["ASCEND_VISIBLE_DEVICES"] for each in started]
+    assert len(chips) == len(set(chips)) >= 2
+    assert cluster.events("ChipInUse")
 
 
 @needs_volcano
