@@ -1,7 +1,6 @@
 # Each target sets up what it needs in .venv/ and build/. docs/testing.md describes them.
 PYTHON ?= python3
-# The manifests name the first. Those of 0.1.0 and 0.2.0 name the second.
-IMAGE ?= localhost/ascend-device-plugin:v$(VERSION) localhost/ascend-device-plugin:latest
+IMAGE ?= localhost/ascend-device-plugin:v$(VERSION)
 BUILDER ?= $(if $(shell command -v docker),docker,buildah)
 K8S ?= 1.34
 BUNDLE_PYTHONS ?= 3.9 3.10 3.11 3.12 3.13 3.14

@@ -273,32 +273,32 @@ def judge(now=100, previous=None, **readings):
 
 
 @pytest.mark.parametrize(
-    ("readings", "state"),
+    ("readings", "is_healthy"),
     [
-        ({}, "HEALTHY"),
-        ({"fault_codes": (0x80818200,)}, "HEALTHY"),
-        ({"health_level": 1, "fault_codes": (ROCE_PORT_DOWN,)}, "HEALTHY"),
-        ({"health_level": 1, "fault_codes": (ROCE_PORT_DOWN, 0x80E01801)}, "UNHEALTHY"),
-        ({"health_level": 1}, "UNHEALTHY"),
-        ({"health_level": 2, "fault_codes": (ROCE_PORT_DOWN,)}, "UNHEALTHY"),
-        ({"health_level": None, "error": "lost"}, "UNHEALTHY"),
-        ({"health_level": 1, "fault_codes": None, "answered_at": 99.9}, "HEALTHY"),
-        ({"health_level": 3, "fault_codes": None}, "UNHEALTHY"),
-        ({"polling_since": 94}, "HEALTHY"),
-        ({"polling_since": 92}, "HUNG"),
+        ({}, True),
+        ({"fault_codes": (0x80818200,)}, True),
+        ({"health_level": 1, "fault_codes": (ROCE_PORT_DOWN,)}, True),
+        ({"health_level": 1, "fault_codes": (ROCE_PORT_DOWN, 0x80E01801)}, False),
+        ({"health_level": 1}, False),
+        ({"health_level": 2, "fault_codes": (ROCE_PORT_DOWN,)}, False),
+        ({"health_level": None, "error": "lost"}, False),
+        ({"health_level": 2, "fault_codes": None, "answered_at": 99.9}, True),
+        ({"health_level": 3, "fault_codes": None, "answered_at": 97}, False),
+        ({"polling_since": 94}, True),
+        ({"polling_since": 92}, False),
     ],
     ids=str,
 )
-def test_health_is_judged_from_the_readings(readings, state):
-    assert judge(**readings).state.name == state
+def test_health_is_judged_from_the_readings(readings, is_healthy):
+    assert judge(**readings).is_healthy() == is_healthy
 
 
 @pytest.mark.parametrize("fault", [{"health_level": 2}, {"polling_since": 0}], ids=["unhealthy", "hung"])
-def test_chip_is_healthy_again_three_seconds_after_its_first_good_reading(fault):
-    health = judge(now=90, **fault)
-    for now in (100, 102.9):
+def test_chip_is_healthy_again_three_seconds_after_its_fault(fault):
+    health = judge(now=100, **fault)
+    for now in (101, 102.9):
         health = judge(now=now, previous=health)
-        assert (health.state.name, health.is_healthy()) == ("RECOVERING", False)
+        assert not health.is_healthy()
     assert judge(now=103.1, previous=health).is_healthy()
 
 
@@ -447,7 +447,6 @@ def pending(name, version, uid=None, half_served=False):
 
 def test_lock_of_an_admitted_pod_is_stale_even_if_our_patch_was_lost():
     assert not plugin.is_waiting_for_plugin(PULLS)
-    assert plugin.describe_stale_lock([PULLS]) == "its pod is already served or refused"
     assert plugin.is_waiting_for_plugin(pod("waiting", ONE))
 
 

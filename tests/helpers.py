@@ -38,7 +38,7 @@ def snapshot_of(chips, config=None, library=plugin.SoftLibrary.QUOTA, cordon="")
     config = config or load_config()
     model = plugin.choose_model(config, [plugin.get_model_name(config, chips[0].name)])
     hardware = plugin.Hardware(tuple(chips), chips_down=0, driver_version="25.5.1", can_slice=True)
-    statuses = [plugin.ChipStatus(each, share=plugin.DeviceShare.ON) for each in chips]
+    statuses = [plugin.ChipStatus(each, details=plugin.ChipDetails(plugin.DeviceShare.ON)) for each in chips]
     library = library if config.settings.soft_slicing else None
     return plugin.build_snapshot(config, model, hardware, statuses, library, cordon)
 

@@ -25,7 +25,6 @@ SAVED = {
     "utf-16-no-bom": COMMENTED.encode("utf-16-le"),
     "cp1252": ("# caf\xe9\n" + CLEAN).encode("cp1252"),
     "full-width": CLEAN.replace(": ", "：").replace("  ", "\xa0\xa0").encode(),
-    "full-width-gbk": COMMENTED.replace(": ", "：").replace(", ", "，").replace("65536", "６５５３６").encode("gbk"),
     "wide-colon-in-text": ("note: see\uff1a \u201cthe wiki\u201d\n" + CLEAN).encode(),
     "upper-keys": re.sub(r"\w+:", lambda key: key[0].upper(), CLEAN).encode(),
     "quoted-numbers": re.sub(r": (\d+)\b", r': "\1"', CLEAN).encode(),
@@ -48,6 +47,12 @@ def test_file_as_people_save_it_reads_like_a_clean_one(tmp_path, form):
 def test_mounted_configmap_is_read_under_either_key(tmp_path, key):
     (tmp_path / key).write_text(CLEAN)
     assert read_models(tmp_path) == load_config().models
+
+
+@pytest.mark.parametrize("line", ["filterDevices：index: [7]", "filterDevices: {uuid: [A，B]}"])
+def test_gbk_punctuation_does_not_lose_a_filter_in_silence(rig, line):
+    rig.node_config_file.write_bytes(f"nodes:\n- name: npu-node-a\n  {line}\n".encode("gbk"))
+    assert rig.launch_plugin().wait_for_log("node-config.yaml: line 3: .*UTF-8")
 
 
 def test_file_past_the_limit_is_refused(tmp_path):
@@ -75,6 +80,7 @@ def test_go_plugins_flags_are_accepted_and_the_driver_is_found_without_a_library
         ("", 2, "--config_file is required"),
         ("--config", 2, "unknown flag --config; see --help"),
         ("--config_file", 2, "--config_file needs a value"),
+        ("--standalone --node_name --check", 2, "--node_name needs a value"),
         ("--v=high", 2, "--v needs a whole number"),
         ("--check=maybe", 2, "--check needs true or false"),
         ("--ignore_fault_codes 8107860G", 2, "--ignore_fault_codes needs fault codes in hex"),
@@ -119,23 +125,22 @@ def test_reader_that_has_left_causes_no_traceback():
 
 
 @pytest.mark.parametrize(
-    ("typed", "meant"),
+    "typed",
     [
-        ("check", "--check"),
-        ("trial", "--trial"),
-        ("version", "--version"),
-        ("--v=4 check", "--v=4 --check"),
-        ("--pass_device_specs true --check", "--pass_device_specs=true --check"),
-        ("--pass_device_specs false --v=4", "--pass_device_specs=false --v=4"),
-        ("--pass_device_specs true check", "--pass_device_specs=true --check"),
-        ("node-a --check", "--check"),
+        "check",
+        "trial",
+        "version",
+        "--v=4 check",
+        "--pass_device_specs true --check",
+        "--pass_device_specs false --v=4",
+        "--pass_device_specs 0 --check",
+        "--standalone \u2013check",
+        "node-a --check",
     ],
 )
-def test_stray_word_that_hides_a_flag_is_refused_with_the_command_that_was_meant(capsys, typed, meant):
+def test_stray_word_that_hides_a_flag_is_refused(capsys, typed):
     assert plugin.main(typed.split()) == 2
-    (line,) = capsys.readouterr().err.splitlines()
-    suggestion = line.partition("did you mean: ascend-device-plugin ")[2]
-    assert suggestion.rstrip("?").replace("=true", "") == meant.replace("=true", "")
+    assert "flags end at the word" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("words", ["--pass_device_specs true --check", "check"])

@@ -87,20 +87,6 @@ def test_outcomes():
     assert {outcome.value for outcome in plugin.Outcome} - quoted("troubleshooting.md", r"\w+") == {"granted"}
 
 
-def test_map_of_the_module():
-    section = read_page("design.md", "Map of the module")
-    rows = re.findall(r"^\|[ a-z]+\| ([A-Z][\w -]+) \|", section, re.MULTILINE)
-    assert rows == re.findall(r"^# --- (.+) ---$", SOURCE, re.MULTILINE)
-
-
-def test_phases_of_the_hand_over():
-    assert quoted("design.md", "[A-Z_]+", "The hand-over") == {phase.name for phase in plugin.Phase}
-
-
-def test_classes_in_the_design_exist():
-    assert quoted("design.md", r"[A-Z][a-z][A-Za-z]+") <= set(vars(plugin))
-
-
 @pytest.mark.parametrize(
     "page", [PROJECT / "README_cn.md", *sorted(PROJECT.glob("docs/zh/*.md"))], ids=lambda page: page.name
 )

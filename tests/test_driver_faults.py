@@ -1,6 +1,7 @@
 """Chips fail and recover. How quickly the plugin reacts is measured by the benchmark."""
 
 import re
+import signal
 import time
 
 import pytest
@@ -186,13 +187,53 @@ def test_standalone_chip_whose_list_of_vnpus_hangs_from_the_start_is_named(rig):
     rig.start_plugin("--standalone").wait_for_log("WARNING .*(chip 2 .*vNPU|vNPU.*chip 2 )")
 
 
-def test_idle_node_asks_the_driver_for_no_metric_until_it_is_scraped(rig):
-    rig.start_with_metrics()
+def test_driver_is_asked_for_no_metric_while_metrics_are_off(rig):
+    rig.start_plugin()
     until(lambda: rig.driver.count_calls()["health"] >= 3 * 8)
-    assert (
-        rig.driver.count_calls().keys().isdisjoint(["hbm", "ddr", "utilization", "temperature", "power", "errorcode"])
-    )
-    assert rig.scrape("hami_host_gpu_utilization_ratio") == [7] * 8  # the first scrape has them already
+    readings = ["hbm", "ddr", "utilization", "temperature", "power", "errorcode"]
+    assert rig.driver.count_calls().keys().isdisjoint(readings)
+
+
+@pytest.mark.parametrize("milliseconds", [500, 3000])
+def test_ignored_fault_code_that_is_slow_to_read_leaves_the_chip_healthy(rig, milliseconds):
+    daemon = rig.start_plugin()
+    rig.driver.set(0, health=1, codes=PORT_DOWN, slow_errorcode=milliseconds)
+    daemon.wait_for_log("chip 0 .* stays in service")
+    assert (rig.offer(0), "unhealthy" in daemon.log()) == (HEALTHY, False)
+
+
+def test_failed_reading_of_device_share_keeps_the_last_known_value(rig):
+    rig.set_constants(SLOW_POLL_SECONDS=0.1)
+    rig.enable_soft_slicing()
+    rig.start_plugin()
+    until(lambda: rig.offer(0) == HEALTHY)
+    rig.driver.set(0, fail_share=-8010)
+    assert stays(lambda: rig.offer(0) == HEALTHY, 2)
+    assert rig.run_pod("job", rig.ask(0, quota_mib=1000))[0]["NPU_MEM_QUOTA"] == "1000"
+
+
+def test_call_that_hangs_after_a_stall_of_the_process_is_seen_and_not_repeated(make_rig):
+    rig = make_rig(PRESETS["910B"][:1])
+    rig.set_constants(HANG_SECONDS=2, **{"Driver.HEALTH_POLL_SECONDS": 0.1})
+    daemon = rig.start_plugin()
+    daemon.popen.send_signal(signal.SIGSTOP)
+    time.sleep(0.5)
+    rig.driver.set(0, hang="health")
+    polls = rig.driver.count_calls()["health"]
+    daemon.popen.send_signal(signal.SIGCONT)
+    until(lambda: rig.offer(0) == UNHEALTHY)
+    assert rig.driver.count_calls()["health"] <= polls + 1
+
+
+def test_hung_list_of_vnpus_stops_the_clean_up_of_that_chip_alone(rig):
+    rig.set_constants(HANG_SECONDS=2)
+    daemon = rig.start_plugin("--check_idle_vnpu_interval=1")
+    rig.driver.set(1, hang="vnpu")
+    rig.run_pod("job", rig.ask(2, template="vir05_1c_16g"))
+    leak = rig.driver.create_vnpu(2, "vir05_1c_16g")
+    rig.delete_pod("job")
+    until(lambda: leak not in rig.driver.vnpus())
+    daemon.wait_for_log("WARNING .*chip 1 .* hangs")
 
 
 @pytest.mark.parametrize("standalone", [False, True], ids=["scheduler", "standalone"])

@@ -42,7 +42,7 @@ def test_manifests_name_the_image_of_this_version():
 @pytest.mark.parametrize(
     ("variables", "names"),
     [
-        ([], [f"localhost/ascend-device-plugin:v{__version__}", "localhost/ascend-device-plugin:latest"]),
+        ([], [f"localhost/ascend-device-plugin:v{__version__}"]),
         (["IMAGE=registry.example/plugin:1"], ["registry.example/plugin:1"]),
     ],
 )

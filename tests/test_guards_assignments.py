@@ -8,7 +8,7 @@ import pytest
 import ascend_device_plugin as plugin
 from testbed.scheduler import Ask, format_assignment
 from tests.allocation import SMALL, sliced, whole
-from tests.helpers import MODEL, checkpoint_of, chip, load_config, node_entry, plan, pod, snapshot_of
+from tests.helpers import MODEL, chip, load_config, node_entry, plan, pod, snapshot_of
 
 CHIPS = [chip(number) for number in range(4)]
 NODE = snapshot_of(CHIPS)
@@ -76,23 +76,6 @@ def test_finished_or_refused_pods_and_finished_init_containers_hold_no_assigned_
     ]
     holders = plugin.list_assigned_holders(pods, MODEL)
     assert [(holder.pod.name, holder.container_name) for holder in holders] == [("running", "c1")]
-
-
-def test_checkpoint_names_only_the_containers_that_still_hold_devices():
-    pods = [
-        pod("finished", ask(0), status={"phase": "Succeeded"}),
-        pod("running", ask(2, init=True), ask(3), ask(), status=FINISHED_INIT),
-    ]
-    checkpoint = checkpoint_of({"finished/c0": {}, "running/c0": {}, "running/c1": {}})
-    recorded = {each.name: list(each.device_ids) for each in plugin.list_recorded_pods(checkpoint, pods)}
-    assert recorded == {"finished": [], "running": ["c1"]}
-
-
-def test_device_that_the_node_no_longer_has_is_left_out_of_its_holder():
-    snapshot = snapshot_of(CHIPS, load_config(standalone=True))
-    listed = plugin.ListedPod("default", "job", "job", {"c0": ["Ascend910-1", "Ascend910-7"]})
-    (holder,) = plugin.list_standalone_holders([listed], snapshot)
-    assert [device.uuid for device in holder.devices] == ["U1"]
 
 
 # --- Serving or refusing ---

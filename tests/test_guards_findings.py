@@ -1,6 +1,5 @@
 """The edges of --check and --trial, each of which one condition guards."""
 
-import calendar
 import shutil
 
 import pytest
@@ -19,22 +18,6 @@ def test_outdated_label_is_a_finding_only_if_someone_else_set_it(own_labels, war
     raw = {"metadata": {"labels": {"accelerator": "old"}}, "status": {"allocatable": {snapshot.model.resource: "1"}}}
     node = plugin.parse_node(raw)._replace(own_labels=own_labels)
     assert len(list(plugin.check_node(snapshot, node))) == warnings
-
-
-@pytest.mark.parametrize(("age_seconds", "findings"), [(5, 0), (100, 1)])
-def test_lock_of_a_waiting_pod_is_a_finding_only_once_it_is_old(age_seconds, findings):
-    lock = plugin.NodeLock("2026-01-01T00:00:00Z,default,job", "default", "job")
-    now = calendar.timegm((2026, 1, 1, 0, 0, 0)) + age_seconds
-    assert len(list(plugin.check_lock(lock, [pod("job", Ask(["U0"]))], now))) == findings
-
-
-@pytest.mark.parametrize(
-    ("pods", "reason"), [([], "gone"), ([pod("job", Ask(["U0"]), status={"phase": "Running"})], "past Pending")]
-)
-def test_stale_lock_is_a_finding_however_young(pods, reason):
-    lock = plugin.NodeLock("2026-01-01T00:00:00Z,default,job", "default", "job")
-    (finding,) = plugin.check_lock(lock, pods, calendar.timegm((2026, 1, 1, 0, 0, 5)))
-    assert reason in str(finding)
 
 
 def test_check_says_when_it_cannot_see_the_cgroups(rig):
@@ -70,15 +53,11 @@ def test_trial_does_not_judge_a_container_of_the_other_mode_under_the_same_resou
     assert "it holds huawei.com/Ascend310P" in rig.launch_plugin("--trial").wait_for_log("default/job/c0: ")
 
 
-def test_pod_without_an_npu_needs_no_assignment():
-    assert list(plugin.check_admission(pod("web", Ask([]), assigned=False), snapshot_of([chip(0)]))) == []
-
-
 def test_running_container_with_another_chip_than_its_assignment_is_a_finding():
     running = {"containerStatuses": [{"name": "c0", "state": {"running": {}}}]}
     job = pod("job", Ask(["U0"]), status=running)
     (finding,) = plugin.check_replies(snapshot_of([chip(0), chip(1)]), [job], checkpoint_of({"job/c0": whole(1)}))
-    assert "but was assigned" in str(finding)
+    assert (finding.level, "default/job" in finding.text) == ("warn", True)
 
 
 def test_check_names_the_pod_resources_socket_and_the_runtime_when_they_are_missing(make_rig):

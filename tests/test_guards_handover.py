@@ -150,14 +150,6 @@ def test_without_a_kubelet_the_log_says_so_and_nothing_is_cleaned_up(rig):
     assert stays(lambda: leak in rig.driver.vnpus(), 3)
 
 
-def test_waiting_plugin_asks_for_its_permissions_from_one_thread(rig):
-    rig.start_plugin()
-    rig.api.forbidden.add("patch pods")
-    rig.set_constants(ACCESS_RETRY_SECONDS=600)
-    rig.launch_plugin().wait_for_log("another plugin serves")
-    assert stays(lambda: sum(request.startswith("GET /api/v1/pods") for request in rig.api.requests) == 1, 1)
-
-
 def test_plugin_that_returns_from_standing_by_reports_at_once_and_only_then(rig):
     def count_reports():
         return sum(request.startswith("PATCH /api/v1/nodes/") for request in rig.api.requests)

@@ -59,15 +59,6 @@ def test_pause_doubles_until_the_kubelet_is_new_or_a_registration_has_lasted(reg
     assert [register(), register()] == [2, 1]
 
 
-def test_next_look_is_when_the_stream_must_have_opened_and_seldom_once_it_has(registration, stream):
-    stream.is_opened = False
-    assert registration.get_seconds_to_next_look() > 900
-    stream.must_open_by = plugin.Deadline(0)
-    assert registration.get_seconds_to_next_look() < 1
-    stream.is_opened = True
-    assert registration.get_seconds_to_next_look() == plugin.IDLE_SECONDS
-
-
 def test_closing_removes_both_names_of_the_socket(registration, directory):
     assert len(list(directory.glob("Ascend*.sock"))) == 2
     registration.close()

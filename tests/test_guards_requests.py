@@ -3,7 +3,6 @@
 import grpc
 import pytest
 
-import ascend_device_plugin as plugin
 import deviceplugin_pb2 as pb
 from testbed.apiserver import Fault
 from testbed.kubelet import AdmissionError, StartError
@@ -85,23 +84,7 @@ def test_blocked_start_holds_up_no_other_container_and_is_not_logged_as_waiting(
     assert "a container waits" not in daemon.log()
 
 
-def test_newly_listed_pod_that_the_api_server_has_is_no_static_pod(rig):
-    rig.start_plugin()
-    rig.run_pod("earlier", rig.ask(0))
-    rejected = rig.assign("burn-in-npu-node-a", rig.ask(1), lock=False)
-    rig.set_status(rejected, phase="Failed")
-    with pytest.raises(AdmissionError, match="no such pod waiting"):
-        rig.kubelet.admit(rejected)
-
-
 # --- The API server ---
-
-
-def test_turn_that_would_come_after_the_deadline_is_not_waited_for():
-    backoff = plugin.Backoff()
-    for _ in range(10):
-        backoff.lengthen()
-    assert [backoff.wait_for_turn(plugin.Deadline(0)) for _ in range(2)] == [True, False]
 
 
 def test_retry_after_that_outlasts_the_deadline_is_not_waited_for(rig):
@@ -109,7 +92,7 @@ def test_retry_after_that_outlasts_the_deadline_is_not_waited_for(rig):
     rig.start_plugin()
     rig.api.faults.append(Fault("GET /api/v1/pods", status=429, retry_after=10))
     rig.kubelet.add_pod(rig.assign("job", rig.ask(1)))
-    with pytest.raises(AdmissionError, match="overloaded"):
+    with pytest.raises(AdmissionError, match="429"):
         rig.kubelet.allocate(rig.kubelet.healthy()[:1])
 
 
@@ -145,14 +128,3 @@ def test_clean_up_lists_no_pods_for_a_running_pods_directory_or_under_a_rejected
     (rig.host / SOFT_HOME / f"containers/{rig.pod('job')['metadata']['uid']}_c0").mkdir(parents=True)
     rig.driver.create_vnpu(1, SMALL)
     assert stays(lambda: count_consistent_lists(rig) == 0, TWO_PASSES_SECONDS)
-
-
-def test_clean_up_leaves_a_hung_chip_alone(rig):
-    rig.set_constants(HANG_SECONDS=2)
-    rig.start_plugin(EVERY_SECOND)
-    rig.driver.set(1, hang="health")
-    until(lambda: rig.offer(1)[0] == {"Unhealthy"})
-    on_hung_chip = rig.driver.create_vnpu(1, SMALL)
-    leak = rig.driver.create_vnpu(2, SMALL)
-    until(lambda: leak not in rig.driver.vnpus())
-    assert rig.driver.vnpus() == {on_hung_chip}

@@ -1,14 +1,11 @@
 """Guards of the config, the monitor, the reports and the probes that no other test notices."""
 
-import pytest
-
-import ascend_device_plugin as plugin
 from testbed.apiserver import Fault
 from testbed.process import until
 from testbed.rig import fetch
 from testbed.scheduler import LOCK, format_lock
 from tests.allocation import FOR_EVER
-from tests.helpers import HEALTHY, UNHEALTHY, chip, stays
+from tests.helpers import UNHEALTHY, chip, stays
 
 
 def read_readiness(rig):
@@ -37,27 +34,11 @@ def test_plugin_that_cannot_report_to_the_scheduler_is_not_ready(rig):
 
 def test_labels_that_meet_a_conflict_are_set_without_waiting_for_the_next_report(make_rig):
     rig = make_rig()
-    rig.set_constants(REPORT_SECONDS=60, REFUSED_REPORT_SECONDS=0.1)
+    rig.set_constants(REPORT_SECONDS=60, RETRY_SECONDS=0.1)
     rig.driver.set(0, fail_hbm=-8010)  # or its size, which comes later, would cause a second report anyway
     rig.api.faults += [Fault("PATCH .*/nodes/"), Fault("PATCH .*/nodes/", status=409)]
     rig.start_plugin("--standalone")
     assert until(lambda: rig.api.node_labels().get("accelerator")) == "huawei-Ascend910"
-
-
-@pytest.mark.parametrize(
-    ("record", "is_steady", "seconds"),
-    [
-        ({}, True, 30),
-        ({"polling_since": 99}, True, 0.8),
-        ({}, False, 0.8),
-        ({"fault_codes": None, "answered_at": 100}, True, 0.3),  # a fault whose codes hang must show in 2 s too
-        ({"fault_codes": None, "answered_at": 99.8}, True, 0.1),
-        ({"fault_codes": None, "answered_at": 99}, False, 0.8),
-    ],
-)
-def test_monitor_sleeps_until_time_alone_could_change_a_chips_health(record, is_steady, seconds):
-    records = [plugin.ChipRecord(chip(0), fault_codes=()), plugin.ChipRecord(chip(1), **{"fault_codes": ()} | record)]
-    assert plugin.choose_monitor_pause(records, is_steady, now=100) == pytest.approx(seconds)
 
 
 def test_first_device_list_waits_for_a_slow_chip_and_no_longer(rig):
@@ -84,19 +65,11 @@ def test_lock_that_was_released_is_not_looked_into_again_while_reports_fail(rig)
 
 
 def test_last_chip_is_still_polled_while_all_the_others_hang(rig):
-    rig.set_constants(HANG_SECONDS=600, IDLE_SECONDS=600)
+    rig.set_constants(HANG_SECONDS=600)
     rig.start_plugin()
     for number in range(7):
         rig.driver.set(number, hang="health")
     polls = rig.driver.count_calls()["health"]
     until(lambda: rig.driver.count_calls()["health"] >= polls + 9)
     rig.driver.set(7, health=2)
-    until(lambda: rig.offer(7) == UNHEALTHY)
-
-
-def test_hang_is_seen_by_a_monitor_that_would_sleep_for_long(rig):
-    rig.set_constants(HANG_SECONDS=3, IDLE_SECONDS=600, REPORT_SECONDS=600)
-    rig.start_plugin()
-    assert stays(lambda: rig.offer(7) == HEALTHY, 2)  # by then the monitor has had all the news of the start
-    rig.driver.set(7, hang="health")
     until(lambda: rig.offer(7) == UNHEALTHY)

@@ -165,7 +165,7 @@ def test_plugin_that_is_alone_leaves_at_once(rig):
 
 @pytest.mark.parametrize("permission", ["get nodes", "list pods", "patch nodes"])
 def test_new_plugin_without_a_permission_displaces_nobody(rig, permission):
-    rig.set_constants(ACCESS_RETRY_SECONDS=0.2, BRIEF_SECONDS=0.5)
+    rig.set_constants(RETRY_SECONDS=0.2, BRIEF_SECONDS=0.5)
     rig.start_plugin()
     rig.api.forbidden.add(permission)
     new = rig.launch_plugin(f"--metrics_address={rig.metrics_address}")

@@ -53,7 +53,7 @@ def test_registers_again_after_every_mishap_and_leaks_nothing(rig):
 
 
 def test_deleted_socket_is_noticed_through_inotify(rig):
-    rig.set_constants(IDLE_SECONDS=600, FIRST_STREAM_SECONDS=600, **{"Wakeup.UNWATCHED_SECONDS": 600})
+    rig.set_constants(TICK_SECONDS=600, FIRST_STREAM_SECONDS=600, **{"Wakeup.UNWATCHED_SECONDS": 600})
     rig.start_plugin()
     assert stays(lambda: len(rig.kubelet.registrations) == 1, 1)
     (rig.kubelet.directory / "Ascend910B3.sock").unlink()
@@ -158,9 +158,10 @@ def test_pods_are_served_while_nobody_reads_the_log_and_few_lines_are_kept(rig):
         def read_on():
             log.extend(pipe.read(1 << 16) or b"")
             daemon.popen.send_signal(signal.SIGHUP)  # for one more line
-            return b"lines were dropped" in log
+            return b"config reloaded" in log
 
         until(read_on, every=0.2)
+        assert log.count(b"container c0") < 30
 
 
 def test_dead_thread_ends_the_process(rig):

@@ -101,7 +101,7 @@ def test_standalone_cordon_shows_the_chip_as_unhealthy(rig):
     until(lambda: len(rig.kubelet.healthy()) == 8)
 
 
-@pytest.mark.parametrize("bad", ["9", "two", "1-3", "²"])
+@pytest.mark.parametrize("bad", ["9", "two", "1-3", "二"])
 def test_bad_cordon_value_is_a_warning_and_the_good_ones_count(rig, bad):
     plugin = rig.start_plugin()
     rig.annotate_node({CORDON: f"6,{bad}"})

@@ -204,11 +204,9 @@ def make_stick(owner, name):
         return original(*arguments)
     setattr(owner, name, method)
 
-for name in "HealthRounds DeviceMonitor ConfigReloader AdmissionFinisher NodeReporter StaleLockReleaser".split():
-    make_stick(getattr(plugin, name), "step")
+make_stick(plugin.NodeReporter, "step")
 make_stick(plugin.Wakeup, "wait")
 plugin.STUCK_LOOP_SECONDS = 4
-plugin.IDLE_SECONDS = plugin.REPORT_SECONDS = plugin.FIRST_STREAM_SECONDS = 1
 plugin.REPORT_JITTER_SECONDS = 0
 plugin.run()
 """
@@ -225,5 +223,5 @@ def test_healthz_names_every_stuck_loop_but_those_that_wait_on_the_driver(rig):
     until(lambda: rig.offer(0)[0] == {"Unhealthy"})  # by now, the call has hung for longer than a loop may
     until(lambda: status_of(rig, "/healthz") == 200)
     (rig.directory / "stuck").touch()
-    until(lambda: list_stuck_loops() == {"main", "rounds", "monitor", "config", "admissions", "reporter", "locks"})
+    until(lambda: list_stuck_loops() == {"main", "reporter"})
     assert status_of(rig, "/healthz") == 503

@@ -12,21 +12,6 @@ from tests.checking import check, list_findings, run_check
 from tests.helpers import stays
 
 
-@pytest.mark.parametrize(
-    ("typed", "answer"),
-    [
-        ("--standalone --node_name --check", "--node_name needs a value"),
-        ("--standalone \u2013check", "did you mean: ascend-device-plugin --standalone --check"),
-        ("--pass_device_specs 0 --check", "did you mean: ascend-device-plugin --pass_device_specs=0 --check"),
-    ],
-    ids=["unset-variable", "pasted-dash", "zero"],
-)
-def test_check_that_would_be_swallowed_starts_no_daemon(rig, typed, answer):
-    process = rig.spawn(*typed.split())
-    assert process.wait() == 2
-    assert answer in process.log()
-
-
 def test_pod_that_holds_a_chip_under_a_name_of_any_domain_keeps_it_from_being_offered_again(rig):
     rig.start_plugin("--standalone", "--resource_name=example.com/chip")
     pod = rig.make_pod("job", Ask(["any"]))
@@ -35,17 +20,6 @@ def test_pod_that_holds_a_chip_under_a_name_of_any_domain_keeps_it_from_being_of
     rig.plugin.stop()
     rig.launch_plugin("--standalone").wait_for_log("offering no chips: .*example.com/chip")
     assert len(rig.kubelet.registrations) == 1
-
-
-def test_role_that_cannot_list_pods_is_named_and_not_asked_at_every_scrape(rig):
-    rig.set_constants(HOLDERS_CACHE_SECONDS=0, METRICS_CACHE_SECONDS=0)
-    rig.api.forbidden.add("list pods")
-    daemon = rig.start_with_metrics("--standalone")
-    rig.scrape("ascend_device_plugin_chips")
-    daemon.wait_for_log("WARNING .*list.*pods")
-    rig.api.requests.clear()
-    assert rig.scrape("ascend_device_plugin_chips") == [8]
-    assert not any("/pods" in request for request in rig.api.requests)
 
 
 @pytest.mark.parametrize(("link", "target"), [("physfn", "../0000:a0:00.0"), ("driver", "../../drivers/vfio-pci")])
@@ -59,7 +33,7 @@ def test_virtual_function_or_chip_of_a_virtual_machine_is_no_missing_chip(rig, l
 
 def test_label_that_a_policy_forbids_is_named_and_does_not_repeat_the_report(make_rig):
     rig = make_rig(PRESETS["310P Duo"])
-    rig.set_constants(REFUSED_REPORT_SECONDS=0.1)
+    rig.set_constants(RETRY_SECONDS=0.1)
     rig.api.faults += [Fault("PATCH .*/nodes/"), Fault("PATCH .*/nodes/", times=FOR_EVER, status=400)]
     rig.start_plugin("--standalone").wait_for_log("WARNING cannot set the node's labels accelerator")
     requests = len(rig.api.requests)

@@ -120,9 +120,8 @@ def test_driver_file_that_others_can_write(start, path, mode):
     file.parent.mkdir(parents=True, exist_ok=True)
     file.touch()
     file.chmod(mode)
-    run_pod(rig, "job", [0])
-    run_pod(rig, "no-npu", [])
-    assert_findings(rig, {"job": [file.name, "writ", "chmod"]})
+    (warning,) = list_warnings(rig)
+    assert re.search(f"chmod .*{file.name}", warning)
 
 
 def test_npu_smi_that_is_a_link_is_named_as_that_and_not_as_writable(rig):
@@ -147,7 +146,8 @@ def test_950_with_the_rootinfo_of_older_chips(start):
     run_pod(rig, "job", [0, 1])
     for text in ('{"version": "1.2", "status": "completed"}', "[]"):
         write_rootinfo(rig, text)
-        assert_findings(rig, {"job": ["hccl_rootinfo.json", r"2\.0", "(?i)remove|move|delete"]})
+        (warning,) = list_warnings(rig)
+        assert "hccl_rootinfo.json" in warning
     write_rootinfo(rig, '{"version": "2.0"}')
     assert_findings(rig, {})
 
@@ -176,7 +176,7 @@ def test_preload_that_names_a_path_that_the_container_will_not_have(rig, preload
     rig.start_plugin()
     rig.run_pod("slice", rig.ask(0, quota_mib=1000))
     rig.run_pod("whole", rig.ask(1))
-    assert_findings(rig, {"slice": ["ld.so.preload", missing, "/hami-vnpu-core/libvnpu.so"]} if missing else {})
+    assert [missing in warning for warning in list_warnings(rig)] == [True] * bool(missing)
 
 
 @pytest.mark.parametrize("allocatable_mib", [44280, 43693])

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import sys
 import time
 
 import pytest
@@ -71,7 +70,6 @@ def test_renamed_model_is_registered_and_its_old_annotations_go(rig):
 
 
 def test_file_that_is_still_being_written_is_not_read(rig):
-    rig.set_constants(CONFIG_POLL_SECONDS=1)
     rig.configure_node(filterDevices={"index": [3]})
     daemon = rig.start_plugin()
     longest_pause = 0
@@ -107,29 +105,3 @@ def test_node_config_that_is_mounted_but_not_named_gives_a_warning(rig):
     assert "--node_config_file" not in named.log()
     rig.start_plugin("--node_config_file=").wait_for_log("WARNING .*/node-config.yaml.*--node_config_file")
     assert len(rig.kubelet.healthy()) == 32
-
-
-PLUGIN_THAT_GETS_SIGHUP_AS_ITS_WAIT_ENDS = """
-import os, signal, threading
-import ascend_device_plugin as plugin
-
-class LateRequest(threading.Event):
-    def wait(self, seconds):
-        del LateRequest.wait
-        os.kill(os.getpid(), signal.SIGHUP)
-        super().wait()
-        return False
-
-def set_up(reloader, original=plugin.ConfigReloader.__post_init__):
-    original(reloader)
-    reloader._reload_requested = LateRequest()
-
-plugin.ConfigReloader.__post_init__ = set_up
-plugin.run()
-"""
-
-
-def test_sighup_that_comes_just_as_a_wait_ends_is_not_lost(rig):
-    rig.command = [sys.executable, "-c", PLUGIN_THAT_GETS_SIGHUP_AS_ITS_WAIT_ENDS]
-    daemon = rig.start_plugin()
-    assert until(lambda: daemon.log().count("config reloaded"), 10) == 1

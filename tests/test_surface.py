@@ -140,8 +140,9 @@ def test_forms_of_the_device_config(rig):
         wrap_in_configmap("device-config.yaml", "nvidia: {}\n" + MAPPING % 3000).encode(),
         wrap_in_configmap("ascend-config.yaml", LIST % 4000).encode(),
         ("# 昇腾\n" + LIST % 5000).replace("\n", "\r\n").encode("utf-16"),
-        ("# 昇腾\n" + LIST % 6000).replace(": ", "：").replace(", ", "，").encode("gbk"),
-        (LIST % 7000).replace("7000", '"７０００"').replace("chipName", "CHIPNAME").encode("utf-8-sig"),
+        ("# 昇腾\n" + LIST % 6000).replace(": ", "：").replace(", ", "，").encode(),
+        ("# 昇腾\n" + LIST % 7000).encode("gbk"),
+        (LIST % 8000).replace("8000", '"８０００"').replace("chipName", "CHIPNAME").encode("utf-8-sig"),
     ]
     for count, form in enumerate(forms, 2):
         reload(rig, rig.config_file, form)
@@ -358,7 +359,7 @@ METRICS_0_3_0 = {
 }
 OUTCOMES_0_1_0 = {"granted", "no_pending_pod", "bad_annotation", "no_slot", "count_mismatch", "unknown_uuid"}
 OUTCOMES_0_1_0 |= {"unsupported", "host_error", "api_error", "internal_error"}
-OUTCOMES_0_2_0 = {"ambiguous_pod", "kubelet_error", "chip_unavailable", "unknown_device"}
+OUTCOMES_0_2_0 = {"kubelet_error", "chip_unavailable", "unknown_device"}
 BUCKETS = ["0.005", "0.01", "0.025", "0.05", "0.1", "0.25", "1", "5", "30", "+Inf"]
 
 

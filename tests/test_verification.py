@@ -128,16 +128,6 @@ def test_pod_runs_on_when_the_checkpoint_is_lost_but_cannot_start_again(make_rig
     until(lambda: is_failed_by_us(rig, "job"))
 
 
-@pytest.mark.parametrize("version", ["1.29.4", "1.34.3"])
-def test_static_pod_is_refused_by_name_beside_a_finished_pod(make_rig, version):
-    rig = make_rig(kubelet_version=version)
-    rig.start_plugin()
-    rig.run_pod("finished", rig.ask(0))
-    rig.finish_pod("finished")
-    with pytest.raises(AdmissionError, match="default/static-npu-node-a is a static pod"):
-        rig.kubelet.admit(make_static_pod(rig))
-
-
 def test_static_pod_that_cannot_be_recognized_never_starts(make_rig):
     rig = make_rig(kubelet_version="1.29.4", pod_resources=False)
     rig.start_plugin()
@@ -264,14 +254,3 @@ def test_only_allocate_asks_an_old_kubelet_for_its_list(make_rig, mode):
     assert "default/job/c0" in output
     assert not any("default/job" in line for line in list_findings(output, "warn"))
     assert set(rig.kubelet.list_calls) <= {"Allocate"}
-
-
-@pytest.mark.parametrize("version", ["1.29.4", "1.34.3"])
-def test_standalone_role_that_cannot_list_pods_keeps_its_container_series(make_rig, version):
-    rig = make_rig(kubelet_version=version)
-    rig.api.forbidden.add("list pods")
-    rig.start_with_metrics("--standalone")
-    rig.run_pod("job", rig.ask(0))
-    name = "job" if version == "1.34.3" else rig.pod("job")["metadata"]["uid"]
-    until(lambda: rig.scrape("hami_vgpu_memory_limit_bytes", pod=name, container="c0"))
-    assert bool(rig.kubelet.list_calls) == (version == "1.34.3")

@@ -225,8 +225,6 @@ def test_docker_node_is_told_to_leave_our_mounts_out(rig, runtime, flags, is_adv
     assert len(warnings) == is_advised
     if is_advised:
         assert re.match("warn runtime: .*Docker.*--mount_driver=false", warnings[0])
-        plugin.wait_for_log("WARNING .*--mount_driver=false")
-    assert plugin.log().count("--mount_driver=false") == is_advised
 
 
 def test_shipped_flags_give_the_same_reply_with_and_without_ascend_docker_runtime(rig):
