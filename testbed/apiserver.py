@@ -24,6 +24,7 @@ import trustme
 from testbed.scheduler import Json, format_time
 
 USER = "system:serviceaccount:kube-system:hami-ascend"
+PATCH_DOES_NOT_APPLY = "the server rejected our request due to an error in our request"
 VERBS = {"GET": "get", "PATCH": "patch", "POST": "create"}
 
 
@@ -68,18 +69,21 @@ def merge_patch(target: Any, patch: Any) -> Any:
 
 
 def json_patch(target: Json, steps: list[Json]) -> Json:
+    """A missing key passes a test for null. A missing parent fails any step."""
     result = copy.deepcopy(target)
     for step in steps:
         *parents, key = (part.replace("~1", "/").replace("~0", "~") for part in step["path"].split("/")[1:])
         holder = result
         for parent in parents:
-            holder = holder.get(parent, {})
+            if parent not in holder:
+                raise Rejected(422, PATCH_DOES_NOT_APPLY)
+            holder = holder[parent]
         if step["op"] == "remove" and key in holder:
             del holder[key]
-        elif step["op"] == "replace" and key in holder:
+        elif step["op"] == "add" or (step["op"] == "replace" and key in holder):
             holder[key] = step["value"]
         elif step["op"] != "test" or holder.get(key) != step["value"]:
-            raise Rejected(422)
+            raise Rejected(422, PATCH_DOES_NOT_APPLY)
     return result
 
 
@@ -133,6 +137,8 @@ class ApiServer:
         self.forbidden: set[str] = set()  # such as "create events"
         self.faults: list[Fault] = []
         self.requests: list[str] = []
+        self.pod_patches: list[tuple[str, Any]] = []  # the pod's name and the body, also of those that were refused
+        self.protected_annotations: set[str] = set()  # a webhook denies any patch that changes one of these on a pod
         self.connections: list[socket.socket] = []
         self._lock = threading.RLock()
         self._version = 0
@@ -276,18 +282,28 @@ class ApiServer:
         return {"kind": "PodList", "metadata": metadata, "items": [objects[path] for path in paths]}
 
     def _patch(self, path: str, content_type: str, body: Any, manager: str) -> Json:
+        if "/pods/" in path:
+            self.pod_patches.append((path.rpartition("/")[2], body))
         if content_type == "application/json-patch+json":
-            self.objects[path] = json_patch(self.objects[path], body)
+            patched = json_patch(self.objects[path], body)
+            self._ask_webhook(self.objects[path], patched)
+            self.objects[path] = patched
             return self.update(path, {})
         if content_type != "application/merge-patch+json":
             raise Rejected(415)
         metadata = self.objects[path]["metadata"]
         for guard, status in (("resourceVersion", 409), ("uid", 422)):
-            if body["metadata"].get(guard, metadata.get(guard)) != metadata.get(guard):
+            if body.get("metadata", {}).get(guard, metadata.get(guard)) != metadata.get(guard):
                 raise Rejected(status)
+        self._ask_webhook(self.objects[path], merge_patch(self.objects[path], body))
         if path == self.node_path:
             self.label_node(body["metadata"].get("labels", {}), manager)
         return self.update(path, body)
+
+    def _ask_webhook(self, before: Json, after: Json) -> None:
+        for key in self.protected_annotations:
+            if before["metadata"].get("annotations", {}).get(key) != after["metadata"].get("annotations", {}).get(key):
+                raise Rejected(403, f'admission webhook "vpod.hami.io" denied the request: {key} may not be changed')
 
 
 class Server(ThreadingHTTPServer):

@@ -13,14 +13,14 @@ from pathlib import Path
 
 from testbed.bench_calls import CallTimer
 from testbed.bench_idle import watch_idle
-from testbed.bench_node import time_pre_start, time_standalone, time_start
+from testbed.bench_node import time_gates, time_standalone, time_start
 from testbed.bench_pods import time_bursts
 from testbed.bench_table import Program, Table, copy_program
 from testbed.cluster import Cluster
 from testbed.driver import PRESETS, PROJECT
 from testbed.reactions import time_reactions
 
-PARTS = ("start", "idle", "standalone", "prestart", "burst", "allocate", "scale", "reactions")
+PARTS = ("start", "idle", "standalone", "gate", "burst", "allocate", "scale", "reactions")
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,8 @@ def measure_on_simulated_nodes(
     if "standalone" in parts:
         time_standalone(table, programs, counts.local_calls)
         time_standalone(table, programs, counts.local_calls, "--pass_device_specs")
-    if "prestart" in parts:
-        time_pre_start(table, programs, counts.local_calls)
+    if "gate" in parts:
+        time_gates(table, programs, counts.local_calls)
 
 
 def measure_in_cluster(table: Table, programs: Sequence[Program], parts: Collection[str], counts: Counts) -> None:

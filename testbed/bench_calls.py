@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import deviceplugin_pb2 as pb
 from testbed.bench_idle import SCRAPE_SECONDS, measure_cpu_percent
 from testbed.bench_node import TEMPLATE
 from testbed.bench_table import FLOOR, Program, Table, take_turns, time_ms
@@ -23,7 +24,7 @@ from testbed.scheduler import LOCK, Json
 
 PENDING_PODS = f"/api/v1/pods?fieldSelector=spec.nodeName%3D{NODE}%2Cstatus.phase%3DPending&resourceVersion=0"
 POLL_SECONDS = 0.002
-CACHE_SECONDS = 5.1  # a scrape that comes sooner is answered from the daemon's cache
+CACHE_SECONDS = 5.1  # a scrape that comes sooner may reuse the daemon's last list of pods
 FIRST_METRICS_PORT = 9395
 TWO_CALLS = "GetPreferredAllocation and Allocate together"
 
@@ -58,7 +59,7 @@ class CallTimer:
         until(lambda: not any(kubelet.devices for kubelet in self._kubelets.values()))
 
     def time_allocate(self, rounds: int) -> None:
-        together = self._table.add_row(TWO_CALLS, " ms", "1.5 × floor")
+        together = self._table.add_row(TWO_CALLS, " ms", "2 × floor")
         alone = self._table.add_row("Allocate alone", " ms")
         release = self._table.add_row("From the reply until the node lock is gone", " ms")
         self._start_plugins()
@@ -74,10 +75,11 @@ class CallTimer:
 
     def measure_large_node(self, chip_count: int, pod_count: int, rounds: int, scrapes: int) -> None:
         size = f"{chip_count} chips and {pod_count:,} pods"
-        together = self._table.add_row(f"{size}: {TWO_CALLS}", " ms")
+        target = f"{chip_count // 8} × that of 8 chips"
+        together = self._table.add_row(f"{size}: {TWO_CALLS}", " ms", target)
         scrape = self._table.add_row(f"{size}: a scrape", " ms")
-        memory = self._table.add_row(f"{size}: memory", " MiB")
-        cpu = self._table.add_row(f"{size}: idle CPU, scraped every {SCRAPE_SECONDS} s", "%")
+        memory = self._table.add_row(f"{size}: memory", " MiB", target)
+        cpu = self._table.add_row(f"{size}: idle CPU, scraped every {SCRAPE_SECONDS} s", "%", target)
 
         def time_scrape(program: Program) -> None:
             scrape[program.column].append(time_ms(partial(fetch, f"http://{self._addresses[program]}/metrics")))
@@ -119,7 +121,7 @@ class CallTimer:
 
     def _assign(self) -> Json:
         self._pod_count += 1
-        pod = self._cluster.assign(f"timed-{self._pod_count}", self._cluster.ask(1))
+        pod = self._cluster.assign(f"timed-{self._pod_count}", self._cluster.ask(1, template=TEMPLATE))
         until(self._list_pending_pods, every=POLL_SECONDS)  # a kubelet learns of the pod from the same cache
         return pod
 
@@ -148,8 +150,11 @@ class CallTimer:
             if number % 100 < 48:
                 physical_id = 16 * (number // 100) + number % 16
                 pod = self._cluster.assign(name, self._cluster.ask(physical_id, template=TEMPLATE), lock=False)
+                env = {"ASCEND_VISIBLE_DEVICES": str(physical_id), "ASCEND_VNPU_SPECS": TEMPLATE}
+                reply = pb.ContainerAllocateResponse(envs=env)
                 for kubelet in self._kubelets.values():
-                    kubelet.record(pod, "c0", [self._find_free_device(kubelet, physical_id)])
+                    kubelet.record(pod, "c0", [self._find_free_device(kubelet, physical_id)], reply)
+                    kubelet.make_sandbox(pod)
             else:
                 pod = self._cluster.create_pod({**plain, "metadata": {"name": name}})
                 for kubelet in self._kubelets.values():

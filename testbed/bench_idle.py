@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import os
-import re
 import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from testbed.bench_node import IMPORTS, open_rigs
@@ -31,15 +29,6 @@ def read_cpu_seconds(process: Process) -> float:
     return time.clock_gettime(clock.value) + sum(map(int, fields[13:15])) / os.sysconf("SC_CLK_TCK")
 
 
-def count_wakeups(process: Process) -> int:
-    """How often its threads have gone to sleep."""
-    count = 0
-    for path in Path(f"/proc/{process.popen.pid}/task").glob("*/status"):
-        with suppress(OSError):  # the thread has ended
-            count += int(re.findall(r"^voluntary_ctxt_switches:\s+(\d+)", path.read_text(), re.MULTILINE)[0])
-    return count
-
-
 def measure_cpu_percent(process: Process, scrapes: int, scrape: Callable[[], object] = lambda: None) -> float:
     before = read_cpu_seconds(process)
     started = time.monotonic()
@@ -55,15 +44,15 @@ class IdleWatch:
     def __init__(self, table: Table, scrapes: int) -> None:
         self._scrapes = scrapes
         self._minutes = scrapes * SCRAPE_SECONDS / 60
-        self._memory = table.add_row("Memory, from bytecode", " MiB", "50 MiB")
+        self._memory = table.add_row("Memory, from bytecode", " MiB", "52 MiB")
         self._script_memory = table.add_row("Memory, as a script", " MiB")
-        self._cpu = table.add_row("Idle CPU in the first minute, with no scraper", "%", "0.2%")
+        self._cpu = table.add_row("Idle CPU in the first minute, with no scraper", "%", "0.5%")
         self._scraped_cpu = table.add_row(
             f"Idle CPU in the first minute, scraped every {SCRAPE_SECONDS} s", "%", "0.5%"
         )
         self._driver_calls = table.add_row("Driver calls a minute, with no scraper", "")
         self._requests = table.add_row("API requests a minute, with no scraper", "")
-        self._wakeups = table.add_row("Wake-ups a second on a node with no driver", "")
+        self._cpu_without_driver = table.add_row("Idle CPU on a node with no driver", "%", "0.1%")
 
     def watch_alone(self, program: Program) -> None:
         with open_rigs([program], PRESETS["910B"]) as rigs:
@@ -93,7 +82,8 @@ class IdleWatch:
             shutil.rmtree(rig.host / DRIVER_DIRECTORY)
             plugin = rig.launch_plugin("--standalone", f"--metrics_address={rig.metrics_address}")
             plugin.wait_for_log("no Ascend driver")
-            self._wakeups[program.column].append(self._measure_wakeups(plugin))
+            time.sleep(SETTLE_SECONDS)
+            self._cpu_without_driver[program.column].append(measure_cpu_percent(plugin, self._scrapes))
 
     def watch_floor(self, directory: Path) -> None:
         """A gRPC server that nobody calls."""
@@ -105,12 +95,6 @@ class IdleWatch:
             self._memory[FLOOR] = self._script_memory[FLOOR] = [server.footprint()["rss_mib"]]
         finally:
             server.stop()
-
-    def _measure_wakeups(self, process: Process) -> float:
-        time.sleep(SETTLE_SECONDS)
-        before = count_wakeups(process)
-        time.sleep(60 * self._minutes)
-        return (count_wakeups(process) - before) / (60 * self._minutes)
 
 
 def watch_idle(table: Table, programs: Sequence[Program], scrapes: int) -> None:

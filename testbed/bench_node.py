@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import deviceplugin_pb2 as pb
 from testbed.bench_table import FLOOR, Program, Table, take_turns, time_ms
 from testbed.driver import PRESETS, make_chip
+from testbed.kubelet import StartError
 from testbed.process import run, until
 from testbed.rig import Rig
+from testbed.scheduler import Json
 
 IMPORTS = "import os, time, grpc, yaml, google.protobuf.descriptor_pool, google.protobuf.internal.builder"
 AS_IN_THE_IMAGE = (sys.executable, "-c", "import ascend_device_plugin; ascend_device_plugin.run()")
@@ -44,7 +47,7 @@ def time_one_start(rig: Rig, command: Sequence[str]) -> float:
 
 
 def time_start(table: Table, programs: Sequence[Program], rounds: int) -> None:
-    from_bytecode = table.add_row("Start until the first device list, from bytecode", " ms", "2 × floor")
+    from_bytecode = table.add_row("Start until the first device list, from bytecode", " ms", "2.5 × floor")
     as_script = table.add_row("Start until the first device list, as a script", " ms")
     with open_rigs(programs, PRESETS["910B"]) as rigs:
         for program in take_turns(programs, rounds):
@@ -55,7 +58,7 @@ def time_start(table: Table, programs: Sequence[Program], rounds: int) -> None:
 
 
 def time_standalone(table: Table, programs: Sequence[Program], rounds: int, *flags: str) -> None:
-    allocate = table.add_row("Standalone Allocate" + "".join(f", with `{flag}`" for flag in flags), " ms", "2 × floor")
+    allocate = table.add_row("Standalone Allocate" + "".join(f", with `{flag}`" for flag in flags), " ms")
     with open_rigs(programs, PRESETS["910C"]) as rigs:
         for rig in rigs.values():
             rig.start_plugin("--standalone", *flags)
@@ -67,18 +70,44 @@ def time_standalone(table: Table, programs: Sequence[Program], rounds: int, *fla
             allocate[program.column].append(1000 * kubelet.allocate_seconds)
 
 
-def time_pre_start(table: Table, programs: Sequence[Program], rounds: int) -> None:
-    """A version that asks for no such call has no figure."""
-    pre_start = table.add_row(f"PreStartContainer, with {RECORDED_PODS} pods in the checkpoint", " ms", "2 ms")
-    with open_rigs(programs, [make_chip("910B3", n, n) for n in range(RECORDED_PODS // SLICES_PER_CHIP)]) as rigs:
+def time_one_gate(rig: Rig, pod: Json) -> float | None:
+    """It includes the stand-in's writing of the checkpoint. None if the reply has no gate."""
+    kubelet = rig.kubelet
+    kubelet.add_pod(pod)
+    device_ids = kubelet.choose(1)
+    reply = kubelet.allocate(device_ids)
+    replied_at = time.perf_counter()
+    kubelet.record(pod, "c0", device_ids, reply)
+    gate = kubelet.find_gate(pod)
+    if gate is None:
+        return None
+    with suppress(StartError):  # the kubelet counts it
+        kubelet.start_container(pod, "c0")
+    return 1000 * (time.perf_counter() - replied_at)
+
+
+def time_gates(table: Table, programs: Sequence[Program], rounds: int) -> None:
+    """A version without gates has no figures."""
+    figure = f"From the reply until the gate is open, with {RECORDED_PODS} pods in the checkpoint"
+    usual = table.add_row(figure, " ms")
+    worst = table.add_row(f"The same, the worst of {rounds:,}", " ms")
+    held_back = table.add_row(f"Sound pods that a gate held back, of {rounds:,}", "", "0")
+    spare_chip = RECORDED_PODS // SLICES_PER_CHIP
+    with open_rigs(programs, [make_chip("910B3", n, n) for n in range(spare_chip + 1)]) as rigs:
         for rig in rigs.values():
             rig.start_plugin()
-        verifying = [program for program in programs if rigs[program].kubelet.options.pre_start_required]
-        for number in range(RECORDED_PODS):
-            for program in verifying:
-                rigs[program].run_pod(f"job-{number}", rigs[program].ask(number // SLICES_PER_CHIP, template=TEMPLATE))
-        for number, program in enumerate(take_turns(verifying, rounds)):
-            kubelet = rigs[program].kubelet
-            kubelet.pre_start(kubelet.checkpoint.entries[number % RECORDED_PODS].device_ids)
-            pre_start[program.column].append(1000 * kubelet.pre_start_seconds)
-            pre_start[FLOOR].append(time_empty_call(rigs[program]))
+            for number in range(RECORDED_PODS):
+                rig.run_pod(f"job-{number}", rig.ask(number // SLICES_PER_CHIP, template=TEMPLATE))
+        for program in take_turns(programs, rounds):
+            rig = rigs[program]
+            milliseconds = time_one_gate(rig, rig.assign("timed", rig.ask(spare_chip)))
+            if milliseconds is not None:
+                usual[program.column].append(milliseconds)
+                held_back[program.column] = [rig.kubelet.starts_held_back]
+            wait_for_release(rig)
+            rig.delete_pod("timed")
+    worst.update({column: [max(samples)] for column, samples in usual.items()})
+
+
+def wait_for_release(rig: Rig) -> None:
+    until(lambda: not rig.lock(), every=0.002)

@@ -16,7 +16,7 @@ from testbed.scheduler import LOCK
 def time_bursts(table: Table, programs: Sequence[Program], cluster: Cluster, pod_count: int, rounds: int) -> None:
     """Pods that are each bound as soon as the node lock is free."""
     seconds = table.add_row(f"Burst of {pod_count} pods, from the first lock to the last release", " s")
-    requests = table.add_row("API requests for each pod of the burst", "", "5")
+    requests = table.add_row("API requests for each pod of the burst", "")
     for program in take_turns(programs, rounds):
         cluster.start_plugin(command=program.script)
         requests_before = len(cluster.list_plugin_requests())

@@ -8,10 +8,13 @@ import threading
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import deviceplugin_pb2 as pb
 from testbed.scheduler import Json
 
 NO_NUMA_NODE = "-1"
+GATE_MOUNT = "/.ascend-gate"
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,14 @@ class Entry:
     device_ids: Sequence[str]
     reply: bytes  # a serialized ContainerAllocateResponse
 
+    def decode_reply(self) -> Any:
+        return pb.ContainerAllocateResponse.FromString(self.reply)
+
+    def find_gate(self) -> Path | None:
+        """On the host. The mount's source is `open` in it, so no container can start while it is a regular file."""
+        sources = (mount.host_path for mount in self.decode_reply().mounts if mount.container_path == GATE_MOUNT)
+        return next((Path(source).parent for source in sources), None)
+
 
 class Checkpoint:
     """Owns the entries and their file. As in the kubelet, the file lags behind until the next write."""
@@ -29,6 +40,7 @@ class Checkpoint:
     def __init__(self, path: Path, *, by_numa_node: bool) -> None:
         self.path = path
         self.entries: list[Entry] = []
+        self.odd_entries: list[object] = []  # written as they are, before the others
         self.registered: dict[str, list[str]] = {}  # the healthy device IDs of each resource
         self._by_numa_node = by_numa_node
         self._lock = threading.RLock()
@@ -46,6 +58,10 @@ class Checkpoint:
         """Of each of the pod's containers that was served."""
         return {entry.container: list(entry.device_ids) for entry in self.entries if entry.pod_uid == pod_uid}
 
+    def find_gate(self, pod_uid: str, container: str) -> Path | None:
+        entries = (entry for entry in self.entries if (entry.pod_uid, entry.container) == (pod_uid, container))
+        return next((entry.find_gate() for entry in entries), None)
+
     def lose(self) -> None:
         with self._lock:
             self.entries = []
@@ -53,7 +69,7 @@ class Checkpoint:
 
     def write(self) -> None:
         with self._lock:
-            entries = [self._format(entry) for entry in self.entries]
+            entries = [*self.odd_entries, *(self._format(entry) for entry in self.entries)]
             scratch = self.path.with_name(".checkpoint")
             data = {"PodDeviceEntries": entries or None, "RegisteredDevices": self.registered}
             scratch.write_text(json.dumps({"Data": data, "Checksum": 1}))

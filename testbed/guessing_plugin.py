@@ -1,4 +1,4 @@
-"""Runs the daemon with its choice of pod replaced by chance. Only the check before each start then protects a pod."""
+"""Runs the daemon with its choice of pod replaced by chance. Only its gate then protects a pod."""
 
 from __future__ import annotations
 
@@ -19,4 +19,5 @@ def list_one_by_chance(pods: Iterable[plugin.Pod], model: plugin.Model, *_: obje
 if __name__ == "__main__":
     vars(plugin)[plugin.list_candidates.__name__] = list_one_by_chance
     plugin.EventRecorder.REPEAT_SECONDS = 1.0  # thousands of remembered events would look like a leak
+    vars(plugin).update(GATE_PATIENCE_SECONDS=1.0, GATE_REVIEW_SECONDS=0.2)  # and so would thousands of shut gates
     plugin.run()

@@ -28,6 +28,7 @@ from testbed.scheduler import Json
 
 NEWEST_VERSION = "1.34.3"
 CALL_SECONDS = 60
+SANDBOX_SECONDS = 3.0  # a real one takes less, but a busy machine must not hold a sound pod back
 SUFFIXES = {"": Decimal(1), "m": Decimal("0.001"), "k": Decimal(1000)}
 
 
@@ -36,7 +37,11 @@ class AdmissionError(Exception):
 
 
 class StartError(Exception):
-    """The kubelet's CreateContainerConfigError."""
+    """The kubelet's CreateContainerError, in containerd's words."""
+
+    def __init__(self, container: str, source: Path) -> None:
+        super().__init__(f'failed to generate spec: failed to stat "{source}": stat {source}: not a directory')
+        self.container = container
 
 
 @dataclass(eq=False)
@@ -77,6 +82,8 @@ class Kubelet:
         self.version = version
         self._minor = int(version.split(".")[1])
         self.directory = root / "device-plugins"
+        self.gates = self.directory / "ascend-device-plugin/gates"
+        self._node_directory = root.parent
         self.cgroups = root.parent / "host/sys/fs/cgroup/kubepods/burstable"
         self.cgroups.mkdir(parents=True, exist_ok=True)
         self.pod_resources_socket = root / "pod-resources/kubelet.sock" if pod_resources else None
@@ -94,7 +101,7 @@ class Kubelet:
         self.listed_at = 0.0
         self.allocate_seconds = 0.0  # of the last call
         self.prefer_seconds = 0.0
-        self.pre_start_seconds = 0.0
+        self.starts_held_back = 0  # by a shut gate
         self._call_in_progress = ""
         self._server: Any = None
         self._lock = threading.RLock()
@@ -258,6 +265,11 @@ class Kubelet:
         if not still_running:
             self.stop_containers(pod)
 
+    def empty_cgroup(self, pod: Json) -> None:
+        """The pod's processes end, but its cgroup stays, as it does while a volume is stuck."""
+        for path in (self.cgroups / f"pod{pod['metadata']['uid']}").rglob("cgroup.procs"):
+            path.write_text("")
+
     def stop_containers(self, pod: Json) -> None:
         shutil.rmtree(self.cgroups / f"pod{pod['metadata']['uid']}", ignore_errors=True)
 
@@ -344,23 +356,38 @@ class Kubelet:
 
     # --- Starting containers ---
 
-    def pre_start(self, ids: Sequence[str]) -> None:
-        """One PreStartContainer call."""
-        started = time.perf_counter()
-        try:
-            self.plugin.PreStartContainer(pb.PreStartContainerRequest(devices_ids=ids), timeout=30)
-        except grpc.RpcError as error:
-            raise StartError(error.details()) from error
-        except ValueError as error:  # the channel is closed
-            raise StartError(error) from error
-        finally:
-            self.pre_start_seconds = time.perf_counter() - started
+    def find_gate(self, pod: Json, container: str = "c0") -> Path | None:
+        return self.checkpoint.find_gate(pod["metadata"]["uid"], container)
 
-    def start_containers(self, pod: Json) -> None:
-        """Make the pod's sandbox, and ask before each NPU container if the plugin wants that."""
+    def list_gates(self) -> set[Path]:
+        """Open and shut."""
+        return set(self.gates.glob("[0-9]*-*"))
+
+    def make_sandbox(self, pod: Json) -> None:
         sandbox = self.cgroups / f"pod{pod['metadata']['uid']}/sandbox"
         sandbox.mkdir(parents=True, exist_ok=True)
         (sandbox / "cgroup.procs").write_text("4321\n")
-        if self.options.pre_start_required:
-            for ids in self.device_ids(pod).values():
-                self.pre_start(ids)
+
+    def start_container(self, pod: Json, container: str, seconds: float = SANDBOX_SECONDS) -> None:
+        """One try at the gate's mount, after at most `seconds` for it to open. A missing source is created."""
+        gate = self.find_gate(pod, container)
+        if gate is None:
+            return
+        if not gate.is_relative_to(self._node_directory):
+            raise RuntimeError(f"the gate {gate} is not on the simulated node")
+        end = time.monotonic() + seconds
+        while gate.is_file() and time.monotonic() < end:
+            time.sleep(0.001)
+        source = gate / "open"
+        try:
+            if not source.exists():
+                source.mkdir(parents=True, exist_ok=True)
+        except NotADirectoryError as error:
+            self.starts_held_back += 1
+            raise StartError(container, source) from error
+
+    def start_containers(self, pod: Json, seconds: float = SANDBOX_SECONDS) -> None:
+        """Make the pod's sandbox, and start its NPU containers in order, up to the first that fails."""
+        self.make_sandbox(pod)
+        for container in self.device_ids(pod):
+            self.start_container(pod, container, seconds)

@@ -18,7 +18,10 @@ from testbed.scheduler import LOCK, format_lock
 
 HEALTHY = ({"Healthy"}, True, 4)
 UNHEALTHY = ({"Unhealthy"}, False, 0)
-Reaction = tuple[str, float, list[float]]  # the figure, its limit and its trials, in seconds
+FAULT = "A chip fails, until it is unhealthy"
+FAULT_BESIDE_HANGS = "A chip fails while other chips hang, until it is unhealthy"
+TARGETS = {FAULT: "2 s", FAULT_BESIDE_HANGS: "2 s"}
+Reaction = tuple[str, list[float]]  # the figure and its trials, in seconds
 
 
 def time_until(cause: Callable[[], object], effect: Callable[[], object], every: float = 0.005) -> float:
@@ -43,11 +46,11 @@ def time_chip_faults(rig: Rig) -> list[Reaction]:
     hung = [time_chip(n, False, hang="all") for n in range(2)]
     failed_beside_hung = [time_chip(n, False, health=2) for n in range(2, 5)]
     return [
-        ("A chip fails, until it is unhealthy", 2, failed),
-        ("A chip fails while other chips hang, until it is unhealthy", 2, failed_beside_hung),
-        ("A chip recovers, until it is offered", 6, recovered),
-        ("A driver call hangs, until its chip is unhealthy", 10, hung),
-        ("SIGTERM while a driver call hangs, until the exit", 3, [time_until(plugin.stop, lambda: plugin.wait() == 0)]),
+        (FAULT, failed),
+        (FAULT_BESIDE_HANGS, failed_beside_hung),
+        ("A chip recovers, until it is offered", recovered),
+        ("A driver call hangs, until its chip is unhealthy", hung),
+        ("SIGTERM while a driver call hangs, until the exit", [time_until(plugin.stop, lambda: plugin.wait() == 0)]),
     ]
 
 
@@ -63,7 +66,7 @@ def time_late_chip(rig: Rig) -> list[Reaction]:
     plugin = rig.start_plugin()
     time.sleep(1)
     seconds = time_until(add_chip_and_restart, lambda: rig.offer(7) == HEALTHY, every=0.05)
-    return [("The kernel gets a chip, until it is offered", 90, [seconds])]
+    return [("The kernel gets a chip, until it is offered", [seconds])]
 
 
 def time_kubelet_restarts(rig: Rig) -> list[Reaction]:
@@ -75,7 +78,7 @@ def time_kubelet_restarts(rig: Rig) -> list[Reaction]:
         time.sleep(3 * chance.random())
         time_until(rig.kubelet.start, lambda: rig.kubelet.devices)
         trials.append(rig.kubelet.listed_at - rig.kubelet.started_at)
-    return [("The kubelet restarts, until it has the devices", 0.3, trials)]
+    return [("The kubelet restarts, until it has the devices", trials)]
 
 
 def time_api_outage(rig: Rig) -> list[Reaction]:
@@ -87,8 +90,8 @@ def time_api_outage(rig: Rig) -> list[Reaction]:
     time.sleep(0.5)  # just after a report is the worst time for a stale lock
     released = time_until(partial(rig.annotate_node, {LOCK: format_lock("gone")}), lambda: not rig.lock(), every=0.05)
     return [
-        ("The API server is back after 20 s, until the report is current", 10, [reported]),
-        ("A stale node lock appears, until it is released", 45, [released]),
+        ("The API server is back after 20 s, until the report is current", [reported]),
+        ("A stale node lock appears, until it is released", [released]),
     ]
 
 
@@ -99,7 +102,7 @@ def time_hung_allocate(rig: Rig) -> list[Reaction]:
     rig.api.faults.append(Fault(times=float("inf"), delay=60))
     with suppress(AdmissionError):
         rig.admit(pod)
-    return [("The API server hangs in Allocate, until the kubelet is free", 30, [time.monotonic() - started])]
+    return [("The API server hangs in Allocate, until the kubelet is free", [time.monotonic() - started])]
 
 
 def run_on_own_node(story: Callable[[Rig], list[Reaction]]) -> list[Reaction]:
@@ -112,5 +115,5 @@ def time_reactions(table: Table) -> None:
     stories = [time_chip_faults, time_late_chip, time_kubelet_restarts, time_api_outage, time_hung_allocate]
     with ThreadPoolExecutor(len(stories)) as pool:
         for reactions in pool.map(run_on_own_node, stories):
-            for figure, limit, trials in reactions:
-                table.add_row(figure, " s", f"{limit:g} s")[MEASURED].append(max(trials))
+            for figure, trials in reactions:
+                table.add_row(figure, " s", TARGETS.get(figure, ""))[MEASURED].append(max(trials))

@@ -18,7 +18,7 @@ from typing import Any
 
 from testbed.apiserver import ApiServer, format_kubeconfig
 from testbed.driver import PRESETS, PROJECT, Driver
-from testbed.kubelet import NEWEST_VERSION, AdmissionError, Kubelet
+from testbed.kubelet import NEWEST_VERSION, SANDBOX_SECONDS, AdmissionError, Kubelet, StartError
 from testbed.process import MODULE, Process, run, until
 from testbed.scheduler import LOCK, Ask, Json, format_lock, format_time, make_pod
 
@@ -39,6 +39,24 @@ def fetch(url: str) -> tuple[int, str]:
 def parse_register(annotations: Mapping[str, str]) -> list[Json]:
     """What the scheduler reads off the node."""
     return next((json.loads(text) for key, text in annotations.items() if "/node-register-" in key), [])
+
+
+def format_container_statuses(pod: Json, error: StartError | None = None) -> Json:
+    """Containers start in order, up to the one that has the error."""
+    statuses: Json = {}
+    is_reached = True
+    for kind, field in (("initContainers", "initContainerStatuses"), ("containers", "containerStatuses")):
+        for container in pod["spec"].get(kind, []):
+            state: Json = {"running": {}}
+            if not is_reached:
+                state = {"waiting": {"reason": "ContainerCreating"}}
+            elif error and error.container == container["name"]:
+                state = {"waiting": {"reason": "CreateContainerError", "message": str(error)}}
+                is_reached = False
+            elif kind == "initContainers" and container.get("restartPolicy") != "Always":
+                state = {"terminated": {"exitCode": 0, "reason": "Completed"}}
+            statuses.setdefault(field, []).append({"name": container["name"], "state": state, "restartCount": 0})
+    return statuses
 
 
 class Rig:
@@ -102,8 +120,8 @@ class Rig:
         self.processes.append(Process([*self.command, *arguments], log_file, self.environment, fork=fork))
         return self.processes[-1]
 
-    def set_constants(self, **constants: float) -> None:
-        """Run the daemon with other values of its module's constants, to shorten a long timer."""
+    def set_constants(self, **constants: float | str) -> None:
+        """Run the daemon with other values of its module's constants, to shorten a long timer. Strings need repr()."""
         lines = ["import ascend_device_plugin as plugin"]
         for name, value in constants.items():
             lines += [f"plugin.{name}", f"plugin.{name} = {value}"]  # the first fails if there is no such constant
@@ -232,10 +250,17 @@ class Rig:
         except AdmissionError as error:
             self.set_status(pod, phase="Failed", reason="UnexpectedAdmissionError", message=str(error))
             raise
-        self.kubelet.start_containers(pod)
-        running = [{"name": c["name"], "state": {"running": {}}, "restartCount": 0} for c in pod["spec"]["containers"]]
-        self.set_status(pod, phase="Running", containerStatuses=running)
+        self.start_pod(pod)
         return replies
+
+    def start_pod(self, pod: Json, seconds: float = SANDBOX_SECONDS) -> None:
+        """One try at starting an admitted pod, whose gates have `seconds` to open. Its status tells how that went."""
+        try:
+            self.kubelet.start_containers(pod, seconds)
+        except StartError as error:
+            self.set_status(pod, **format_container_statuses(pod, error))
+            raise
+        self.set_status(pod, phase="Running", **format_container_statuses(pod))
 
     def set_status(self, pod: Json, **status: object) -> None:
         """As the kubelet does: its first status has a start time, and none reaches a namesake."""

@@ -13,11 +13,13 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from testbed.apiserver import Fault
-from testbed.kubelet import AdmissionError, StartError
+from testbed.checkpoint import Entry
+from testbed.kubelet import SANDBOX_SECONDS, AdmissionError, StartError, list_lasting_containers
 from testbed.process import until
 from testbed.rig import Rig
 from testbed.scheduler import Ask, Json
@@ -30,6 +32,7 @@ PROGRESS_SECONDS = 60
 TEMPLATES = ("vir05_1c_16g", "vir10_3c_32g")
 GUESSING_PLUGIN = (sys.executable, "-m", "testbed.guessing_plugin")
 WAITING_PODS = 3  # with --guess, beside the pod that the kubelet admits
+LINGERING_PODS = 2  # with --guess: a blocked container is tried again after this many further admissions
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,17 @@ class SoakPod:
     def name(self) -> str:
         return str(self.manifest["metadata"]["name"])
 
+    @property
+    def uid(self) -> str:
+        return str(self.manifest["metadata"]["uid"])
+
+
+def is_clash(env: dict[str, str], entry: Entry) -> bool:
+    """Whether the two replies name one chip, and either has it whole."""
+    envs = [env, dict(entry.decode_reply().envs)]
+    ours, theirs = (set(each.get("ASCEND_VISIBLE_DEVICES", "").split(",")) for each in envs)
+    return bool(ours & theirs) and not all("ASCEND_VNPU_SPECS" in each for each in envs)
+
 
 class Soak:
     """Owns the seeded choices and the tally. Each story leaves the node without pods."""
@@ -52,6 +66,8 @@ class Soak:
         self.tally = Counter[str]()
         self.physical_ids = {rig.driver.uuid(n): n for n in rig.driver.chips}
         self.started_at = time.monotonic()
+        self.running: dict[str, set[str]] = {}  # for each admitted pod's UID, its app containers that have started
+        self.misdirected: list[tuple[SoakPod, str]] = []  # the blocked containers of the pods that the kubelet knows
         self.stories: dict[Callable[[], None], float] = {
             self.run_pods: 880,
             self.disturb_api: 100,
@@ -106,25 +122,53 @@ class Soak:
 
     def start_containers(self, pod: SoakPod, replies: dict[str, Any], misleading: bool) -> None:
         """Each container is tried, also after a blocked one. Its env alone says whether it has the right slice."""
-        envs = {name: dict(reply.envs) for name, reply in replies.items()}
-        right = {name for name, ask in zip(envs, pod.asks) if pod.assigned and envs[name] == self.expect_env(ask)}
-        for name, device_ids in self.rig.kubelet.device_ids(pod.manifest).items():
-            try:
-                self.rig.kubelet.pre_start(device_ids)
-                outcome = "started" if name in right else "wrong slices"
-            except StartError as error:
-                if self.is_killing() and name in right:
-                    outcome = "held up by SIGKILL"
-                elif not misleading or len(right) == len(envs) or "was not meant for it" not in str(error):
-                    outcome = "wrong blocks"
-                elif name in right:
-                    outcome = "blocked with their pod"  # it shares device IDs with an init container, or the reverse
-                else:
-                    outcome = "bad guesses blocked"
-            self.count(outcome, pod, envs[name])
-        if len(right) == len(envs):
+        self.running[pod.uid] = set()
+        outcomes = set()
+        for (name, reply), ask in zip(replies.items(), pod.asks):
+            env = dict(reply.envs)
+            if pod.assigned and env == self.expect_env(ask):
+                outcome = self.start_sound_container(pod, name, env)
+            elif self.try_start(pod, name, 0):
+                outcome = "wrong slices"
+            else:
+                outcome = "bad guesses blocked" if misleading else "wrong guesses"
+                self.misdirected.append((pod, name))
+            self.count(outcome, pod, env)
+            outcomes.add(outcome)
+        if outcomes == {"started"}:
             running = [{"name": each["name"], "state": {"running": {}}} for each in pod.manifest["spec"]["containers"]]
             self.rig.set_status(pod.manifest, phase="Running", containerStatuses=running)
+
+    def start_sound_container(self, pod: SoakPod, name: str, env: dict[str, str]) -> str:
+        """The stories choose chips blindly, so some pods must wait for one. No other may be held back even once."""
+        others = self.running.keys() - {pod.uid}
+        clashes = [e for e in self.rig.kubelet.checkpoint.entries if e.pod_uid in others and is_clash(env, e)]
+        if not self.try_start(pod, name, 0.02 if clashes else SANDBOX_SECONDS):
+            if clashes:
+                return "waited for a chip"
+            return "held up by SIGKILL" if self.is_killing() else "wrong holds of sound containers"
+        if any(entry.container in self.running[entry.pod_uid] for entry in clashes):
+            return "wrong starts on another pod's chip"
+        if name in list_lasting_containers(pod.manifest):
+            self.running[pod.uid].add(name)
+        return "started"
+
+    def try_start(self, pod: SoakPod, name: str, seconds: float) -> bool:
+        try:
+            self.rig.kubelet.start_container(pod.manifest, name, seconds)
+        except StartError:
+            return False
+        return True
+
+    def retry_misdirected(self) -> None:
+        """A first try can come before the daemon has judged the reply. The kubelet tries while it knows the pod."""
+        self.misdirected = [(pod, name) for pod, name in self.misdirected if name in self.list_served(pod)]
+        for pod, name in self.misdirected:
+            if self.try_start(pod, name, 0):
+                self.count("wrong slices", pod, f"a late start of {name}")
+
+    def list_served(self, pod: SoakPod) -> list[str]:
+        return list(self.rig.kubelet.device_ids(pod.manifest)) if pod.uid in self.rig.kubelet.pods else []
 
     def is_killing(self) -> bool:
         return any(fault.after for fault in self.rig.api.faults)  # only kill_plugin's has that
@@ -152,8 +196,10 @@ class Soak:
 
     def delete(self, *pods: SoakPod) -> None:
         until(lambda: not self.rig.lock(), 45, every=0.002)
+        self.retry_misdirected()
         for pod in pods:
             self.rig.delete_pod(pod.name)
+            self.running.pop(pod.uid, None)
 
     # --- Stories ---
 
@@ -177,6 +223,9 @@ class Soak:
         self.rig.plugin.wait()
         self.rig.api.faults = []
         self.rig.start_with_metrics()
+        for name in self.list_served(pod):
+            if not self.try_start(pod, name, SANDBOX_SECONDS):
+                self.count("wrong holds after a restart", pod, f"a shut gate for {name}")
         self.delete(pod)
 
     def disturb_api(self) -> None:
@@ -224,6 +273,7 @@ class Soak:
         finished = self.create(self.choose_name(), [self.rig.ask(0)])
         self.admit(finished)
         self.rig.finish_pod(finished.name)
+        self.running.pop(finished.uid, None)
         other = self.create(self.choose_name(), self.choose_asks())
         self.rig.api.delete_pod(finished.name)
         namesake = self.create_rival(finished.name, other)
@@ -258,6 +308,7 @@ class Soak:
         story()
         self.rig.api.expire_events()
         self.rig.api.requests.clear()
+        self.rig.api.pod_patches.clear()
 
     def run_until(self, allocations: float) -> None:
         printed_at = time.monotonic()
@@ -266,6 +317,19 @@ class Soak:
             if time.monotonic() - printed_at > PROGRESS_SECONDS:
                 printed_at = time.monotonic()
                 self.print_progress()
+
+    def count_stale_gates(self) -> int:
+        """Those that outlive their replies. A shut gate goes only once the kubelet has recorded a later one."""
+
+        def count() -> int:
+            recorded = {entry.find_gate() for entry in self.rig.kubelet.checkpoint.entries}
+            return len(self.rig.kubelet.list_gates() - recorded)
+
+        last = self.create("last", [self.rig.ask(0)])
+        self.rig.kubelet.admit(last.manifest)
+        with suppress(TimeoutError):
+            until(lambda: not count())
+        return count()
 
     def print_progress(self) -> None:
         minutes = (time.monotonic() - self.started_at) / 60
@@ -280,6 +344,7 @@ class GuessingSoak(Soak):
         super().__init__(rig, seed)
         self.stories = {self.admit_oldest: 1}
         self.waiting = deque[SoakPod]()
+        self.lingering = deque[SoakPod]()  # deleted, but the kubelet has not handled that yet
 
     def choose_asks(self) -> list[Ask]:
         taken = [self.expect_env(ask) for pod in self.waiting for ask in pod.asks]
@@ -297,12 +362,18 @@ class GuessingSoak(Soak):
             self.waiting.append(self.create(self.choose_name(), self.choose_asks()))
         pod = self.waiting.popleft()
         self.admit(pod, misleading=True)
-        self.delete(pod)
+        self.retry_misdirected()
+        self.rig.api.delete_pod(pod.name)
+        self.running.pop(pod.uid, None)
+        self.lingering.append(pod)
+        if len(self.lingering) > LINGERING_PODS:
+            self.rig.kubelet.remove_pod(self.lingering.popleft().manifest)
 
 
 def soak(rig: Rig, allocations: int, seed: int, kills: int) -> list[str]:
     """Returns what went wrong. The kills come first, so that one process lives through most of the run."""
     run = Soak(rig, seed)
+    rig.set_constants(GATE_PATIENCE_SECONDS=1)
     rig.start_with_metrics()
     for _ in range(kills):
         run.tell(run.kill_plugin)
@@ -339,6 +410,9 @@ def finish(run: Soak, allocations: int) -> list[str]:
         print(f"{name}: {early[name]:.0f} -> {late[name]:.0f}")
         if late[name] > early[name] + allowed:
             problems.append(f"{name} grew")
+    stale_gates = run.count_stale_gates()
+    if stale_gates:
+        problems.append(f"{stale_gates} gates piled up")
     if rig.plugin.stop() != 0:
         problems.append("the daemon did not exit 0")
     return problems
@@ -364,7 +438,7 @@ def main() -> None:
                 print(rig.plugin.log()[-4000:])
     if problems:
         raise SystemExit("\n".join(problems))
-    print("no container started with a wrong slice, and no lock left behind")
+    print("no container started with a wrong slice, no sound one was held back, and no lock or gate was left behind")
 
 
 if __name__ == "__main__":
