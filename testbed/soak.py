@@ -187,7 +187,13 @@ class Soak:
             return "unassigned pods refused"
         if "unhealthy" in message and (misleading or chips.intersection(FAILING_CHIPS)):
             return "refused on an unhealthy chip"
+        if misleading and "refused before" in message and self.has_wrong_reply(pod):
+            return "refused after a bad guess"  # the daemon failed the pod between two of its containers
         return "wrong refusals"
+
+    def has_wrong_reply(self, pod: SoakPod) -> bool:
+        entries = [entry for entry in self.rig.kubelet.checkpoint.entries if entry.pod_uid == pod.uid]
+        return any(dict(entry.decode_reply().envs) != self.expect_env(ask) for entry, ask in zip(entries, pod.asks))
 
     def count(self, outcome: str, pod: SoakPod, detail: object) -> None:
         self.tally[outcome] += 1

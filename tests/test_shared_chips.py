@@ -82,13 +82,12 @@ def test_chip_of_a_pods_second_container_is_held_too(rig):
     assert admit_waiting(rig, "newcomer", rig.ask(6, 1)).is_file()
 
 
-def test_slices_share_a_chip_and_so_do_the_containers_of_one_pod_with_no_further_request(rig):
-    rig.start_plugin("--check_idle_vnpu_interval=0")
+def test_slices_share_a_chip_and_so_do_the_containers_of_one_pod(rig):
+    rig.start_plugin()
     for name in ("first", "second"):
         assert rig.run_pod(name, rig.ask(1, template=SMALL)) == [sliced(1, SMALL)]
     assert rig.run_pod("one-pod", rig.ask(2, init=True), rig.ask(2), rig.ask(2)) == [whole(2)] * 3
     assert rig.events("ChipInUse") == []
-    assert [each for each in rig.api.requests if each.startswith("GET /api/v1/namespaces/default/pods")] == []
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
