@@ -17,13 +17,13 @@ from testbed.scheduler import Ask
 from tests.helpers import (
     DATA,
     MODEL,
-    checkpoint_of,
     chip,
     kubelet,
     load_config,
     node_entry,
     plan,
     pod,
+    records_of,
     snapshot_of,
     stays,
 )
@@ -550,7 +550,7 @@ def with_ephemeral(state, **spec):
 
 
 def list_owners(pods, replies=None, running_uids=()):
-    records = plugin.NodeRecords(checkpoint_of(replies or {}), running_uids)
+    records = records_of(replies or {}, running_uids)
     return plugin.list_possible_owners(pods, records, snapshot_of([chip(0), chip(1)]))
 
 

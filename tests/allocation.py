@@ -27,7 +27,9 @@ def envs_of(replies):
 
 
 def mounts_of(reply):
-    return {mount.container_path: (mount.host_path, mount.read_only) for mount in reply.mounts}
+    """But for the gate."""
+    mounts = [mount for mount in reply.mounts if mount.container_path != "/.ascend-gate"]
+    return {mount.container_path: (mount.host_path, mount.read_only) for mount in mounts}
 
 
 def expect_refusal(rig, pod, pattern):

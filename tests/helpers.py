@@ -1,6 +1,5 @@
 """Shorthands for the tests, most of them for those of the pure core."""
 
-import base64
 import time
 from pathlib import Path
 
@@ -54,9 +53,13 @@ def checkpoint_of(replies):
     checkpoint = {}
     for name, env in replies.items():
         key = tuple(name.split("/"))
-        reply = base64.b64encode(pb.ContainerAllocateResponse(envs=env).SerializeToString())
+        reply = plugin.parse_reply(pb.ContainerAllocateResponse(envs=env))
         checkpoint[key] = plugin.CheckpointEntry(*key, MODEL.resource, ["id"], reply)
     return checkpoint
+
+
+def records_of(replies, running_uids):
+    return plugin.NodeRecords(list(checkpoint_of(replies).values()), running_uids)
 
 
 def kubelet(*listed, served=()):

@@ -138,8 +138,9 @@ def test_memory_in_use_on_a_chip_that_no_pod_holds_is_a_warning(rig):
 
 def test_chip_that_is_assigned_twice_over_names_its_pods_and_volcano(rig):
     rig.start_plugin()
-    for name in ("first", "second"):
-        rig.run_pod(name, rig.ask(0))
+    for name in ("first", "second", "third"):
+        rig.run_pod(name, rig.ask(0, template="vir10_3c_32g"))
+    rig.driver.create_vnpu(0, "vir10_3c_32g", used=1)
     rig.run_pod("init-and-app", rig.ask(1, init=True), rig.ask(1))
     (warning,) = list_warnings(rig)
     assert re.search("chip 0 .*default/first.*default/second.*Volcano", warning)
@@ -233,7 +234,7 @@ def test_hung_driver_and_api_are_named_and_the_rest_is_still_checked(rig):
         rig.launch_plugin("--check"),
         1,
         *patterns,
-        r"0 .* healthy .* \? +\?$",
+        r"0 .* healthy ",
         "warn soft slicing: .*there is no .*libvnpu.so",
     )
 

@@ -1,6 +1,5 @@
 """Clean-up of leaked vNPUs and of soft slices' directories, and every guard against destroying too much."""
 
-import shutil
 import socket
 import threading
 import time
@@ -121,44 +120,6 @@ def test_pod_that_still_runs_keeps_its_vnpu_and_directory_whatever_the_api_serve
     rig.run_pod("other" if ending == "evicted" else "job", rig.ask(1))  # now the checkpoint has forgotten the old pod
     assert stays(lambda: rig.driver.vnpus() == {vnpu} and directory.exists(), THREE_PASSES_SECONDS)
     rig.kubelet.stop_containers(old)
-    until(lambda: not rig.driver.vnpus() and not directory.exists())
-
-
-@pytest.mark.parametrize(
-    "cgroup",
-    [
-        "sys/fs/cgroup/memory/kubepods/pod{dashes}",
-        "host/sys/fs/cgroup/kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-pod{underscores}.slice",
-        "sys/fs/cgroup/system.slice/containerd.service/kubepods-besteffort-pod{underscores}.slice:cri-containerd:0a1b",
-    ],
-    ids=["v1-cgroupfs", "v2-systemd-in-a-pod", "two-drivers"],
-)
-def test_pod_runs_while_it_has_a_cgroup(rig, cgroup):
-    shutil.rmtree(rig.host / "sys/fs/cgroup")
-    uid = str(uuid.uuid4())
-    container = rig.host / cgroup.format(dashes=uid, underscores=uid.replace("-", "_"))
-    container.mkdir(parents=True)
-    (container.parent / "kubepods-burstable.slice").mkdir()
-    directory = make_directory(rig, f"{uid}_c0")
-    abandoned = make_directory(rig)
-    rig.start_plugin(EVERY_SECOND)
-    until(lambda: not abandoned.exists())
-    assert stays(directory.exists, 0.5)
-    container.rmdir()
-    until(lambda: not directory.exists())
-
-
-def test_without_sight_of_the_cgroups_a_pod_counts_as_running_while_the_checkpoint_has_it(rig):
-    daemon = rig.start_plugin(EVERY_SECOND, f"--host_root={rig.directory}/elsewhere")
-    rig.run_pod("job", rig.ask(0, template=SMALL))
-    directory = rig.directory / "elsewhere" / SOFT_HOME / f"containers/{rig.pod('job')['metadata']['uid']}_c0"
-    directory.mkdir(parents=True)
-    vnpu = rig.driver.create_vnpu(0, SMALL)
-    rig.delete_pod("job")
-    wait_for_passes(rig)
-    assert rig.driver.vnpus() == {vnpu} and directory.exists()
-    daemon.wait_for_log("WARNING .*/host/sys/fs/cgroup")
-    rig.run_pod("next", rig.ask(1))
     until(lambda: not rig.driver.vnpus() and not directory.exists())
 
 

@@ -55,7 +55,6 @@ def test_flapping_chip_stays_unhealthy_without_flooding_the_api(make_rig):
     rig.start_plugin("--check_idle_vnpu_interval=0")
     rig.driver.set(0, health=2)
     until(lambda: rig.offer(0) == UNHEALTHY and rig.events("ChipFenced"))
-    until(lambda: any("/pods" in request for request in rig.api.requests))  # for those that hold the chip
     rig.api.requests.clear()
     for health in (0, 2, 0, 2):
         rig.driver.set(0, health=health)

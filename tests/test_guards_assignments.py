@@ -65,19 +65,6 @@ def test_only_filled_group_goes_to_the_only_container_that_asks_for_a_chip(resou
     assert list_assigned(with_groups([ask(), ask(1)], spec={"containers": containers})) == {"asks": ["U1"]}
 
 
-# --- Who holds a chip ---
-
-
-def test_finished_or_refused_pods_and_finished_init_containers_hold_no_assigned_chip():
-    pods = [
-        pod("finished", ask(0), status={"phase": "Succeeded"}),
-        pod("refused", ask(1), metadata={"annotations": {BIND_PHASE: "failed"}}),
-        pod("running", ask(2, init=True), ask(3), status=FINISHED_INIT),
-    ]
-    holders = plugin.list_assigned_holders(pods, MODEL)
-    assert [(holder.pod.name, holder.container_name) for holder in holders] == [("running", "c1")]
-
-
 # --- Serving or refusing ---
 
 

@@ -6,10 +6,8 @@ import pytest
 
 import ascend_device_plugin as plugin
 from testbed.driver import PRESETS
-from testbed.scheduler import Ask
-from tests.allocation import whole
 from tests.checking import check, find_row, run_check, update_allocatable
-from tests.helpers import checkpoint_of, chip, load_config, pod, snapshot_of
+from tests.helpers import chip, load_config, snapshot_of
 
 
 @pytest.mark.parametrize(("own_labels", "warnings"), [(set(), 1), ({"accelerator"}, 0)])
@@ -53,13 +51,6 @@ def test_trial_does_not_judge_a_container_of_the_other_mode_under_the_same_resou
     assert "it holds huawei.com/Ascend310P" in rig.launch_plugin("--trial").wait_for_log("default/job/c0: ")
 
 
-def test_running_container_with_another_chip_than_its_assignment_is_a_finding():
-    running = {"containerStatuses": [{"name": "c0", "state": {"running": {}}}]}
-    job = pod("job", Ask(["U0"]), status=running)
-    (finding,) = plugin.check_replies(snapshot_of([chip(0), chip(1)]), [job], checkpoint_of({"job/c0": whole(1)}))
-    assert (finding.level, "default/job" in finding.text) == ("warn", True)
-
-
 def test_check_names_the_pod_resources_socket_and_the_runtime_when_they_are_missing(make_rig):
     rig = make_rig(pod_resources=False)
     rig.start_plugin()
@@ -72,6 +63,7 @@ def test_trial_does_not_judge_a_container_of_another_model(rig):
     rig.start_plugin()
     job = rig.assign("job", rig.ask(0), lock=False)
     rig.kubelet.record(job, "c0", [f"{rig.driver.uuid(0)}-0"], resource="huawei.com/Ascend910B")
+    rig.kubelet.make_sandbox(job)
     assert "it holds huawei.com/Ascend910B;" in rig.launch_plugin("--trial").wait_for_log("default/job/c0: ")
 
 

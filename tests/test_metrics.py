@@ -94,6 +94,7 @@ def test_floods_and_slow_clients_cost_no_threads_and_no_requests(rig):
 
 def test_idle_clients_do_not_cut_off_a_scrape_that_waits_for_the_api(rig):
     rig.start_with_metrics()
+    rig.run_pod("job", rig.ask(0))
     rig.api.faults.append(Fault("GET /api/v1/pods", delay=1))
     with ExitStack() as clients, ThreadPoolExecutor() as pool:
         scrape = pool.submit(rig.scrape, "ascend_device_plugin_allocations_total", outcome="no_slot")

@@ -271,7 +271,7 @@ def test_clean_up_destroys_no_owned_vnpu_and_every_unambiguous_leak_however_stal
         if world.chance.random() < 0.3:
             world.sync()
         running = [name for name, state in world.pods.items() if state["real"] == "running"]
-        owners = plugin.list_possible_owners(list(world.listed()), plugin.NodeRecords({}, running), TEMPLATE_NODE)
+        owners = plugin.list_possible_owners(list(world.listed()), plugin.NodeRecords([], running), TEMPLATE_NODE)
         for leak in plugin.list_leaks(list(world.vnpus), owners):
             assert world.vnpus.pop(leak) is None
         if not any("force-deleted" in state for state in world.pods.values()):

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
+import deviceplugin_pb2 as pb
 from testbed.apiserver import Fault
 from testbed.driver import PRESETS
-from testbed.kubelet import StartError
 from testbed.process import until
 from testbed.rig import fetch
-from tests.allocation import LARGE, SMALL, SOFT_HOME, envs_of, format_usage, sliced
+from tests.allocation import LARGE, SMALL, SOFT_HOME, envs_of, format_usage, sliced, whole
 
 RELEASE_0_1_0 = Path(__file__).parent / "data/0.1.0"  # its config files, and pods as it left them
 
@@ -201,10 +201,12 @@ def test_pods_and_directories_of_0_1_0_live_on(rig):
     pods = {
         name: rig.api.create_pod(pod) for name, pod in json.loads((RELEASE_0_1_0 / "pods.json").read_text()).items()
     }
-    for physical_id, pod in enumerate(pods.values()):
-        rig.kubelet.record(pod, "c0", [f"{rig.driver.uuid(physical_id)}-0"], resource="huawei.com/Ascend910B3")
+    envs = {"template": sliced(0, SMALL), "soft": {**whole(1), "NPU_MEM_QUOTA": "4096"}, "half-served": whole(2)}
+    for physical_id, (name, pod) in enumerate(pods.items()):
+        reply = pb.ContainerAllocateResponse(envs=envs[name])
+        rig.kubelet.record(pod, "c0", [f"{rig.driver.uuid(physical_id)}-0"], reply, "huawei.com/Ascend910B3")
+        rig.kubelet.make_sandbox(pod)
     vnpu = rig.driver.create_vnpu(0, SMALL)
-    rig.driver.create_vnpu(5, SMALL)
     directory = rig.host / SOFT_HOME / "containers" / f"{pods['soft']['metadata']['uid']}_c0"
     directory.mkdir(parents=True)
     (directory / "vnpu_local_shmem").write_bytes(format_usage(77))
@@ -214,9 +216,9 @@ def test_pods_and_directories_of_0_1_0_live_on(rig):
     assert envs_of(rig.admit(pods["half-served"])) == [sliced(3, LARGE)]
     assert rig.scrape("hami_vgpu_memory_limit_bytes", pod="template") == [16384 << 20]
     assert rig.scrape("hami_vgpu_memory_used_bytes", pod="soft") == [77]
+    assert (rig.driver.vnpus(), directory.exists()) == ({vnpu}, True)
+    rig.finish_pod("template")
     until(lambda: rig.events("VNPUReclaimed"))
-    assert rig.driver.vnpus() == {vnpu}
-    assert directory.exists()
     rig.finish_pod("soft")
     until(lambda: not directory.exists())
 
@@ -285,8 +287,6 @@ def test_event_reasons_annotation_and_exit_code_of_0_3_0(make_rig):
 
     misled = rig.assign("misled", rig.ask(2, 3), lock=False)
     rig.kubelet.record(misled, "c0", rig.kubelet.choose(2), reply)
-    with pytest.raises(StartError):
-        rig.kubelet.start_containers(misled)
     until(lambda: rig.api.pod_events("StartBlocked", "misled"))
 
     rival = rig.launch_plugin("--standalone")

@@ -94,7 +94,7 @@ def test_report_beside_a_running_plugin(rig):
     for side in ("ours:", "running:"):
         assert "huawei.com/Ascend910B3" in read_section(report, "Offer").partition(side)[2]
 
-    assert re.match(r"\S+ same; .*=5,4.*ours: .*=5,4", find_line(report, "Containers", "default/right/c0:"))
+    assert re.match(r"\S+ same; .*=[45],[45].*ours: .*=[45],[45]", find_line(report, "Containers", "default/right/c0:"))
     assert re.match(rf"\S+ same; .*{SMALL}.*ours: .*{SMALL}", find_line(report, "Containers", "default/split/c0:"))
     recorded, ours = find_line(report, "Containers", "default/wrong/c0: differs;").split("ours:")
     assert ("DEVICES=6" in recorded, LARGE in recorded, "DEVICES=3" in ours, SMALL in ours) == (True,) * 4

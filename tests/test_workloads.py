@@ -182,12 +182,14 @@ def test_files_for_jobs_across_nodes_are_given_read_only_once_the_host_has_them(
     rig.start_plugin("--pass_device_specs", *mode)
     assert mounts_of(allocate(rig, "bare")).keys().isdisjoint([*HCCN_FILES, NPU_SMI])
 
+    rig.finish_pod("bare")
     make_host_files(rig, "/host/etc/hccn.conf", HCCN_FILES[1], "/host/var/queue_schedule/socket")
     make_host_files(rig, "/host/usr/local/sbin/npu-smi")
     mounts = mounts_of(allocate(rig, "sbin"))
     assert [mounts.get(path) for path in HCCN_FILES] == [(path, True) for path in HCCN_FILES]
     assert mounts[NPU_SMI] == ("/usr/local/sbin/npu-smi", True)
 
+    rig.finish_pod("sbin")
     make_host_files(rig, f"/host{NPU_SMI}")
     assert mounts_of(allocate(rig, "both"))[NPU_SMI] == (NPU_SMI, True)
 
@@ -220,7 +222,7 @@ def test_mount_driver_false_keeps_what_enforces_a_soft_slice(rig):
 def test_docker_node_is_told_to_leave_our_mounts_out(rig, runtime, flags, is_advised):
     rig.environment["ASCEND_DOCKER_RUNTIME"] = "True"
     rig.api.update(rig.api.node_path, {"status": {"nodeInfo": {"containerRuntimeVersion": runtime}}})
-    plugin = rig.start_plugin("--standalone", *flags.split())
+    rig.start_plugin("--standalone", *flags.split())
     warnings = list_warnings(rig, *flags.split())
     assert len(warnings) == is_advised
     if is_advised:

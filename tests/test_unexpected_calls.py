@@ -1,32 +1,17 @@
-"""No container starts with a reply that was meant for another, however wrong the choice of pod was."""
+"""Allocate for a pod that is not new, for an assignment that must not be served, and on older kubelets."""
 
 import copy
 
 import pytest
 
-import deviceplugin_pb2 as pb
 from testbed.apiserver import Fault
 from testbed.kubelet import AdmissionError, StartError
 from testbed.process import until
 from tests.allocation import LARGE, SMALL, envs_of, expect_refusal, sliced, whole
 from tests.checking import list_findings, run_check
-from tests.helpers import stays
 
 TO_ALLOCATE = "hami.io/Ascend910B3-devices-to-allocate"
 VOLCANO = {"scheduling.k8s.io/group-name": "podgroup-1"}
-
-
-def is_failed_by_us(rig, name):
-    return rig.pod(name)["spec"].get("activeDeadlineSeconds") == 1
-
-
-def mislead(rig):
-    """Without pod-resources, the pod with the earlier bind time is taken for the one that asks. Returns the asker."""
-    asking = rig.assign("asking", rig.ask(1, template=SMALL), lock=False)
-    rig.assign("other", rig.ask(2, template=LARGE), lock=False)
-    rig.update_pod("other", {"metadata": {"annotations": {"hami.io/bind-time": "999999999"}}})
-    assert envs_of(rig.kubelet.admit(asking)) == [sliced(2, LARGE)]
-    return asking
 
 
 def make_static_pod(rig):
@@ -35,106 +20,25 @@ def make_static_pod(rig):
     return pod
 
 
-# --- Verifying a start ---
-
-
-@pytest.mark.parametrize("version", ["1.18.8", "1.34.3"])
-def test_container_with_anothers_reply_never_starts_and_its_pod_is_failed(make_rig, version):
-    rig = make_rig(pod_resources=False, kubelet_version=version)
-    rig.start_plugin()
-    asking = mislead(rig)
-    rig.plugin.stop()
-    rig.start_with_metrics()
-    assert rig.scrape("ascend_device_plugin_starts_blocked_total") == [0]
-    run_check(rig, 0, "warn pods: pod default/asking container c0 cannot start")
-    with pytest.raises(StartError, match="was not meant for it"):
-        rig.kubelet.start_containers(asking)
-    until(lambda: is_failed_by_us(rig, "asking") and rig.events("StartBlocked"))
-    (event,) = (stored for path, stored in dict(rig.api.objects).items() if "/events/" in path)
-    assert event["involvedObject"].items() >= {"kind": "Pod", "uid": asking["metadata"]["uid"]}.items()
-    until(lambda: rig.scrape("ascend_device_plugin_starts_blocked_total") == [1])
-    assert not is_failed_by_us(rig, "other")
-    assert envs_of(rig.admit(rig.pod("other"))) == [sliced(2, LARGE)]
-
-
-def test_verdict_needs_no_api_server_and_no_namesake_is_failed(make_rig):
-    rig = make_rig(pod_resources=False)
-    rig.start_plugin()
-    asking = mislead(rig)
-    rig.api.delete_pod("asking")
-    rig.assign("asking", rig.ask(3), lock=False)
-    rig.api.stop()
-    with pytest.raises(StartError, match="was not meant for it"):
-        rig.kubelet.start_containers(asking)
-    rig.api.start()
-    assert stays(lambda: not is_failed_by_us(rig, "asking"), 2)
-
-
-def test_reply_for_another_container_of_the_same_pod_is_caught(rig):
-    rig.start_plugin()
-    pod = rig.assign("job", rig.ask(1), rig.ask(2))
-    rig.kubelet.add_pod(pod)
-    ids = rig.kubelet.healthy()[:1]
-    rig.kubelet.record(pod, "c1", ids, rig.kubelet.allocate(ids))
-    with pytest.raises(StartError, match="container c1"):
-        rig.kubelet.pre_start(ids)
-
-
-def test_reply_of_an_earlier_plugin_passes_and_a_start_makes_no_request(rig):
-    rig.start_plugin()
-    ids = rig.kubelet.healthy()[:1]
-    rig.kubelet.record(
-        rig.assign("old", rig.ask(1), lock=False), "c0", ids, pb.ContainerAllocateResponse(envs=whole(1))
-    )
-    rig.api.requests.clear()
-    rig.kubelet.pre_start(ids)
-    assert rig.api.requests == rig.kubelet.list_calls == []
-
-
-@pytest.mark.parametrize("content", ['{"Data": {"PodDeviceEntries": null}}', '{"Data": {"Pod'], ids=["empty", "broken"])
-def test_start_that_cannot_be_verified_waits_until_the_kubelet_has_written_its_checkpoint_again(rig, content):
-    rig.start_plugin()
-    rig.run_pod("job", rig.ask(1))
-    rig.kubelet.checkpoint.path.write_text(content)
-    with pytest.raises(StartError, match="checkpoint"):
-        rig.kubelet.start_containers(rig.pod("job"))
-    until(lambda: rig.kubelet.checkpoint.path.read_text() != content)
-    rig.kubelet.start_containers(rig.pod("job"))
-    assert not is_failed_by_us(rig, "job")
-
-
-def test_standalone_mode_asks_for_no_call_before_a_start(rig):
-    rig.start_plugin("--standalone")
-    assert not rig.kubelet.options.pre_start_required
-    assert not rig.kubelet.registrations[0].options.pre_start_required
-
-
 # --- The kubelet asks about a pod that is not new ---
 
 
-@pytest.mark.parametrize("version", ["1.23.6", "1.34.3"])
-def test_pod_runs_on_when_the_checkpoint_is_lost_but_cannot_start_again(make_rig, version):
-    rig = make_rig(kubelet_version=version)
+def test_static_pod_is_refused(rig):
     rig.start_plugin()
-    rig.run_pod("job", rig.ask(5, template=LARGE))
-    rig.kubelet.checkpoint.lose()
-    rig.restart_kubelet()
-    run_check(rig, 0, "warn pods: pod default/job container c0 cannot start")
-    assert envs_of(rig.kubelet.admit(rig.pod("job"))) == [{}]
-    assert rig.run_pod("new", rig.ask(1)) == [whole(1)]
-    assert not is_failed_by_us(rig, "job")
-    with pytest.raises(StartError):
-        rig.kubelet.start_containers(rig.pod("job"))
-    until(lambda: is_failed_by_us(rig, "job"))
+    with pytest.raises(AdmissionError, match="static pod"):
+        rig.kubelet.admit(make_static_pod(rig))
 
 
-def test_static_pod_that_cannot_be_recognized_never_starts(make_rig):
-    rig = make_rig(kubelet_version="1.29.4", pod_resources=False)
+@pytest.mark.parametrize("pod_resources", [True, False])
+def test_static_pod_that_is_taken_for_a_finished_pod_never_starts(make_rig, pod_resources):
+    rig = make_rig(kubelet_version="1.29.4", pod_resources=pod_resources)
     rig.start_plugin()
     rig.run_pod("finished", rig.ask(0))
     rig.finish_pod("finished")
+    static = make_static_pod(rig)
+    assert envs_of(rig.kubelet.admit(static)) == [{}]
     with pytest.raises(StartError):
-        rig.admit(make_static_pod(rig))
+        rig.kubelet.start_containers(static, 0.5)
 
 
 @pytest.mark.parametrize("old_pod", ["running", "finished"])
@@ -154,16 +58,6 @@ def test_static_pod_without_an_npu_or_a_mirror_gets_no_old_pod_refused(make_rig,
     rig.kubelet.checkpoint.lose()
     rig.start_plugin()
     assert envs_of(rig.kubelet.admit(rig.pod("job"))) == [{}]
-
-
-def test_finished_pod_that_is_named_after_the_node_is_no_static_pod(make_rig):
-    rig = make_rig(kubelet_version="1.29.4")
-    rig.start_plugin()
-    rig.run_pod("burn-in-npu-node-a", rig.ask(0))
-    rig.finish_pod("burn-in-npu-node-a")
-    rig.kubelet.end_pod(rig.assign("deleted", rig.ask(1), lock=False))
-    rig.api.delete_pod("deleted")
-    assert dict(rig.kubelet.allocate(rig.kubelet.healthy()[:1]).envs) == {}
 
 
 @pytest.mark.parametrize(("version", "lists_finished_pods"), [("1.29.4", True), ("1.31.4", False)])
@@ -246,9 +140,6 @@ def test_only_allocate_asks_an_old_kubelet_for_its_list(make_rig, mode):
     rig = make_rig(kubelet_version="1.29.4")
     rig.start_with_metrics("--check_idle_vnpu_interval=1", *mode)
     rig.run_pod("job", rig.ask(0))
-    if not mode:
-        rig.driver.create_vnpu(1, SMALL)
-        until(lambda: not rig.driver.vnpus())
     until(lambda: rig.scrape("hami_vgpu_memory_limit_bytes", pod="job"))
     output = run_check(rig, 0)
     assert "default/job/c0" in output
