@@ -1,6 +1,5 @@
 """Shorthands for the tests, most of them for those of the pure core."""
 
-import base64
 import time
 from pathlib import Path
 
@@ -38,7 +37,7 @@ def snapshot_of(chips, config=None, library=plugin.SoftLibrary.QUOTA, cordon="")
     config = config or load_config()
     model = plugin.choose_model(config, [plugin.get_model_name(config, chips[0].name)])
     hardware = plugin.Hardware(tuple(chips), chips_down=0, driver_version="25.5.1", can_slice=True)
-    statuses = [plugin.ChipStatus(each, share=plugin.DeviceShare.ON) for each in chips]
+    statuses = [plugin.ChipStatus(each, details=plugin.ChipDetails(plugin.DeviceShare.ON)) for each in chips]
     library = library if config.settings.soft_slicing else None
     return plugin.build_snapshot(config, model, hardware, statuses, library, cordon)
 
@@ -54,9 +53,13 @@ def checkpoint_of(replies):
     checkpoint = {}
     for name, env in replies.items():
         key = tuple(name.split("/"))
-        reply = base64.b64encode(pb.ContainerAllocateResponse(envs=env).SerializeToString())
+        reply = plugin.parse_reply(pb.ContainerAllocateResponse(envs=env))
         checkpoint[key] = plugin.CheckpointEntry(*key, MODEL.resource, ["id"], reply)
     return checkpoint
+
+
+def records_of(replies, running_uids):
+    return plugin.NodeRecords(list(checkpoint_of(replies).values()), running_uids)
 
 
 def kubelet(*listed, served=()):

@@ -89,7 +89,7 @@ def test_namesake_of_a_listed_pod_takes_no_call_from_the_pod_being_admitted(rig,
     assert envs_of(rig.admit(namesake)) == [whole(2)]
 
 
-def test_our_own_patch_does_not_move_a_namesake_to_the_back_of_the_queue(rig):
+def test_patch_does_not_move_a_namesake_to_the_back_of_the_queue(rig):
     rig.start_plugin()
     old = {name: rig.assign(name, rig.ask(0, init=True), rig.ask(), lock=False) for name in ("a", "b")}
     rig.admit(old["b"])
@@ -99,7 +99,7 @@ def test_our_own_patch_does_not_move_a_namesake_to_the_back_of_the_queue(rig):
     first = rig.assign("a", rig.ask(1, init=True), rig.ask(), lock=False)
     rig.assign("b", rig.ask(2, init=True), rig.ask(), lock=False)
     rig.kubelet.admit(old["a"])
-    until(lambda: not is_untouched(rig, first))
+    rig.update_pod("a", {"metadata": {"labels": {"edited": "yes"}}})
     rig.kubelet.remove_pod(old["a"])
     assert envs_of(rig.admit(first)) == [whole(1)]
 
@@ -262,9 +262,9 @@ def test_moved_pod_resources_socket_is_used(rig):
 def test_limit_is_read_as_the_kubelet_reads_it(rig):
     rig.start_plugin()
     for number, quantity in enumerate(["+2", "2.", "2e0", "2000m"]):
-        pod = rig.make_pod(f"job-{number}", rig.ask(number, 7))
+        pod = rig.make_pod(f"job-{number}", rig.ask(number, number + 4))
         pod["spec"]["containers"][0]["resources"]["limits"]["huawei.com/Ascend910B3"] = quantity
-        assert envs_of(rig.admit(rig.bind(pod, lock=False))) == [whole(number, 7)]
+        assert envs_of(rig.admit(rig.bind(pod, lock=False))) == [whole(number, number + 4)]
 
 
 # --- Preferred devices ---
@@ -295,9 +295,7 @@ def test_preference_for_one_pod_is_not_used_for_another(rig):
 
 def test_preference_never_fails_a_pod(rig):
     rig.start_plugin()
-    assert rig.kubelet.options == pb.DevicePluginOptions(
-        pre_start_required=True, get_preferred_allocation_available=True
-    )
+    assert rig.kubelet.options == pb.DevicePluginOptions(get_preferred_allocation_available=True)
     rig.api.forbidden.add("list pods")
     assert rig.kubelet.prefer(1, rig.kubelet.healthy()) == []
 

@@ -130,6 +130,7 @@ def test_910c_die_that_is_down_poses_as_chip_0_but_costs_only_itself(make_rig, d
     until(lambda: list_reported(rig) == others)
     assert [entry["index"] // 2 for entry in rig.report()] == [n // 2 for n in others]
     assert rig.run_pod("first", rig.ask(0)) == [{"ASCEND_VISIBLE_DEVICES": "0"}]
+    rig.finish_pod("first")
     assert rig.run_pod("neighbour", rig.ask(die ^ 1)) == [{"ASCEND_VISIBLE_DEVICES": str(die ^ 1)}]
     assert rig.scrape("ascend_device_plugin_chip_info", id=0, card=0) == [1]
     assert rig.scrape(MISSING) == [1]

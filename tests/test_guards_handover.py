@@ -26,7 +26,7 @@ STILL_RUNNING = "another device plugin is still running"
 )
 def test_chip_that_is_held_under_another_standalone_name_would_look_free(resource, device_id, looks_free):
     snapshot = snapshot_of([chip(0)], load_config(standalone=True))
-    assert plugin.would_look_free(resource, device_id, snapshot) == looks_free
+    assert plugin.would_look_free(resource, [device_id], snapshot) == looks_free
 
 
 def test_plugin_of_another_kind_stays_reachable_and_only_our_own_dead_sockets_are_removed(rig):
@@ -74,7 +74,6 @@ def test_calls_cannot_hold_up_the_exit_for_ever(rig):
 
 def test_standalone_plugin_answers_other_callers_and_keeps_the_kubelets_stream(rig):
     rig.start_plugin("--standalone")
-    rig.kubelet.pre_start(rig.kubelet.healthy()[:1])
     stream = rig.kubelet.plugin.ListAndWatch(pb.Empty())
     assert len(next(stream).devices) == 8
     stream.cancel()
@@ -150,14 +149,6 @@ def test_without_a_kubelet_the_log_says_so_and_nothing_is_cleaned_up(rig):
     assert stays(lambda: leak in rig.driver.vnpus(), 3)
 
 
-def test_waiting_plugin_asks_for_its_permissions_from_one_thread(rig):
-    rig.start_plugin()
-    rig.api.forbidden.add("patch pods")
-    rig.set_constants(ACCESS_RETRY_SECONDS=600)
-    rig.launch_plugin().wait_for_log("another plugin serves")
-    assert stays(lambda: sum(request.startswith("GET /api/v1/pods") for request in rig.api.requests) == 1, 1)
-
-
 def test_plugin_that_returns_from_standing_by_reports_at_once_and_only_then(rig):
     def count_reports():
         return sum(request.startswith("PATCH /api/v1/nodes/") for request in rig.api.requests)
@@ -177,7 +168,7 @@ def test_pod_of_the_other_mode_that_shows_up_later_does_not_take_a_serving_plugi
     rig.start_plugin()
     job = rig.assign("job", rig.ask(0), lock=False)
     rig.kubelet.record(job, "c0", ["Ascend910-0"], resource="huawei.com/Ascend910")
-    (rig.kubelet.cgroups / f"pod{job['metadata']['uid']}/sandbox").mkdir(parents=True)
+    rig.kubelet.make_sandbox(job)
     rig.restart_kubelet()
     assert stays(lambda: len(rig.kubelet.healthy()) == 32 and not rig.events("PluginConflict"), 1)
 

@@ -5,7 +5,7 @@ import pytest
 import ascend_device_plugin as plugin
 from testbed.scheduler import Ask
 from tests.allocation import LARGE, SMALL, whole
-from tests.helpers import checkpoint_of, chip, pod, snapshot_of
+from tests.helpers import chip, pod, records_of, snapshot_of
 
 CHIPS = [chip(number) for number in range(2)]
 NODE = snapshot_of(CHIPS)
@@ -22,7 +22,7 @@ def sets(name, value):
 
 
 def list_owners(job, replies=None):
-    return plugin.list_possible_owners([job], plugin.NodeRecords(checkpoint_of(replies or {}), {job.uid}), NODE)
+    return plugin.list_possible_owners([job], records_of(replies or {}, {job.uid}), NODE)
 
 
 @pytest.mark.parametrize(

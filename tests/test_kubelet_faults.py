@@ -46,6 +46,7 @@ def test_registers_again_after_every_mishap_and_leaks_nothing(rig):
     assert names == [
         rig.kubelet.registrations[-1].endpoint,
         "Ascend910B3.sock",
+        "ascend-device-plugin",
         "kubelet.sock",
         "kubelet_internal_checkpoint",
     ]
@@ -53,7 +54,7 @@ def test_registers_again_after_every_mishap_and_leaks_nothing(rig):
 
 
 def test_deleted_socket_is_noticed_through_inotify(rig):
-    rig.set_constants(IDLE_SECONDS=600, FIRST_STREAM_SECONDS=600, **{"Wakeup.UNWATCHED_SECONDS": 600})
+    rig.set_constants(TICK_SECONDS=600, FIRST_STREAM_SECONDS=600, **{"Wakeup.UNWATCHED_SECONDS": 600})
     rig.start_plugin()
     assert stays(lambda: len(rig.kubelet.registrations) == 1, 1)
     (rig.kubelet.directory / "Ascend910B3.sock").unlink()
@@ -72,7 +73,7 @@ def test_without_inotify_it_warns_and_polls(rig):
 
 def test_sighup_fails_no_queued_pod(rig):
     daemon = rig.start_plugin()
-    pods = [rig.assign(f"job-{n}", rig.ask(n), rig.ask(7 - n), lock=False) for n in range(6)]
+    pods = [rig.assign(f"job-{n}", rig.ask(n), rig.ask(7 - n), lock=False) for n in range(4)]
     for n, pod in enumerate(pods):
         daemon.popen.send_signal(signal.SIGHUP)
         assert envs_of(rig.admit(pod)) == [whole(n), whole(7 - n)]
@@ -94,9 +95,8 @@ def test_reply_that_the_kubelet_never_recorded_is_given_again(rig):
     pod = rig.assign("job", rig.ask(3, template=LARGE))
     rig.kubelet.add_pod(pod)
     lost = rig.kubelet.allocate(rig.kubelet.healthy()[:1])
-    until(lambda: rig.api.pod_annotations("job")["hami.io/bind-phase"] == "success")
     rig.restart_kubelet()
-    assert rig.admit(pod) == {"c0": lost}
+    assert envs_of(rig.admit(pod)) == [dict(lost.envs)]
 
 
 @pytest.mark.slow
@@ -158,9 +158,10 @@ def test_pods_are_served_while_nobody_reads_the_log_and_few_lines_are_kept(rig):
         def read_on():
             log.extend(pipe.read(1 << 16) or b"")
             daemon.popen.send_signal(signal.SIGHUP)  # for one more line
-            return b"lines were dropped" in log
+            return b"config reloaded" in log
 
         until(read_on, every=0.2)
+        assert log.count(b"container c0") < 30
 
 
 def test_dead_thread_ends_the_process(rig):

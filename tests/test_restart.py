@@ -151,7 +151,9 @@ def test_restart_waits_for_the_allocation_in_flight_and_a_sigterm_meanwhile_is_a
     device_ids = rig.kubelet.choose(1)
     rig.kubelet.add_pod(pod)
     rig.api.faults.append(Fault("GET /api/v1/pods", before=add_chip))
-    assert dict(rig.kubelet.allocate(device_ids).envs) == {"ASCEND_VISIBLE_DEVICES": "3"}
+    reply = rig.kubelet.allocate(device_ids)
+    rig.kubelet.record(pod, "c0", device_ids, reply)
+    assert dict(reply.envs) == {"ASCEND_VISIBLE_DEVICES": "3"}
     assert plugin.wait() == code
     assert not rig.lock()
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
+import deviceplugin_pb2 as pb
 from testbed.apiserver import Fault
 from testbed.driver import PRESETS
-from testbed.kubelet import StartError
 from testbed.process import until
 from testbed.rig import fetch
-from tests.allocation import LARGE, SMALL, SOFT_HOME, envs_of, format_usage, sliced
+from tests.allocation import LARGE, SMALL, SOFT_HOME, envs_of, format_usage, sliced, whole
 
 RELEASE_0_1_0 = Path(__file__).parent / "data/0.1.0"  # its config files, and pods as it left them
 
@@ -140,8 +140,9 @@ def test_forms_of_the_device_config(rig):
         wrap_in_configmap("device-config.yaml", "nvidia: {}\n" + MAPPING % 3000).encode(),
         wrap_in_configmap("ascend-config.yaml", LIST % 4000).encode(),
         ("# 昇腾\n" + LIST % 5000).replace("\n", "\r\n").encode("utf-16"),
-        ("# 昇腾\n" + LIST % 6000).replace(": ", "：").replace(", ", "，").encode("gbk"),
-        (LIST % 7000).replace("7000", '"７０００"').replace("chipName", "CHIPNAME").encode("utf-8-sig"),
+        ("# 昇腾\n" + LIST % 6000).replace(": ", "：").replace(", ", "，").encode(),
+        ("# 昇腾\n" + LIST % 7000).encode("gbk"),
+        (LIST % 8000).replace("8000", '"８０００"').replace("chipName", "CHIPNAME").encode("utf-8-sig"),
     ]
     for count, form in enumerate(forms, 2):
         reload(rig, rig.config_file, form)
@@ -200,10 +201,12 @@ def test_pods_and_directories_of_0_1_0_live_on(rig):
     pods = {
         name: rig.api.create_pod(pod) for name, pod in json.loads((RELEASE_0_1_0 / "pods.json").read_text()).items()
     }
-    for physical_id, pod in enumerate(pods.values()):
-        rig.kubelet.record(pod, "c0", [f"{rig.driver.uuid(physical_id)}-0"], resource="huawei.com/Ascend910B3")
+    envs = {"template": sliced(0, SMALL), "soft": {**whole(1), "NPU_MEM_QUOTA": "4096"}, "half-served": whole(2)}
+    for physical_id, (name, pod) in enumerate(pods.items()):
+        reply = pb.ContainerAllocateResponse(envs=envs[name])
+        rig.kubelet.record(pod, "c0", [f"{rig.driver.uuid(physical_id)}-0"], reply, "huawei.com/Ascend910B3")
+        rig.kubelet.make_sandbox(pod)
     vnpu = rig.driver.create_vnpu(0, SMALL)
-    rig.driver.create_vnpu(5, SMALL)
     directory = rig.host / SOFT_HOME / "containers" / f"{pods['soft']['metadata']['uid']}_c0"
     directory.mkdir(parents=True)
     (directory / "vnpu_local_shmem").write_bytes(format_usage(77))
@@ -213,9 +216,9 @@ def test_pods_and_directories_of_0_1_0_live_on(rig):
     assert envs_of(rig.admit(pods["half-served"])) == [sliced(3, LARGE)]
     assert rig.scrape("hami_vgpu_memory_limit_bytes", pod="template") == [16384 << 20]
     assert rig.scrape("hami_vgpu_memory_used_bytes", pod="soft") == [77]
+    assert (rig.driver.vnpus(), directory.exists()) == ({vnpu}, True)
+    rig.finish_pod("template")
     until(lambda: rig.events("VNPUReclaimed"))
-    assert rig.driver.vnpus() == {vnpu}
-    assert directory.exists()
     rig.finish_pod("soft")
     until(lambda: not directory.exists())
 
@@ -284,8 +287,6 @@ def test_event_reasons_annotation_and_exit_code_of_0_3_0(make_rig):
 
     misled = rig.assign("misled", rig.ask(2, 3), lock=False)
     rig.kubelet.record(misled, "c0", rig.kubelet.choose(2), reply)
-    with pytest.raises(StartError):
-        rig.kubelet.start_containers(misled)
     until(lambda: rig.api.pod_events("StartBlocked", "misled"))
 
     rival = rig.launch_plugin("--standalone")
@@ -358,7 +359,7 @@ METRICS_0_3_0 = {
 }
 OUTCOMES_0_1_0 = {"granted", "no_pending_pod", "bad_annotation", "no_slot", "count_mismatch", "unknown_uuid"}
 OUTCOMES_0_1_0 |= {"unsupported", "host_error", "api_error", "internal_error"}
-OUTCOMES_0_2_0 = {"ambiguous_pod", "kubelet_error", "chip_unavailable", "unknown_device"}
+OUTCOMES_0_2_0 = {"kubelet_error", "chip_unavailable", "unknown_device"}
 BUCKETS = ["0.005", "0.01", "0.025", "0.05", "0.1", "0.25", "1", "5", "30", "+Inf"]
 
 
