@@ -40,7 +40,9 @@ def assert_waits_at_its_gate(cluster, name):
 
 def assert_is_failed_by_the_plugin(cluster, name):
     until(lambda: cluster.phase(name) == "Failed", PATIENCE_SECONDS, every=0.2)
-    assert cluster.pod(name)["status"]["reason"] == "DeadlineExceeded"
+    status = cluster.pod(name)["status"]
+    # A pod that is failed while the kubelet still admits it has its next container refused.
+    assert status["reason"] == "DeadlineExceeded" or "bind-phase" in status["message"], status
     until(lambda: cluster.events("StartBlocked", about=name), every=0.2)
 
 

@@ -395,11 +395,10 @@ def assert_is_failed_instead_of_restarting(cluster, name, container):
     assert_is_failed_by_the_plugin(cluster, name)
 
 
-@pytest.mark.docker
 @pytest.mark.old_kubelets
 @pytest.mark.parametrize(
     "restart_kubelet",
-    [restart_kubelet_with_plugin_first, restart_kubelet_with_plugin_late],
+    [pytest.param(restart_kubelet_with_plugin_first, marks=pytest.mark.docker), restart_kubelet_with_plugin_late],
     ids=["plugin-first", "plugin-late"],
 )
 def test_pods_run_on_when_the_checkpoint_is_lost_and_only_one_whose_container_ends_is_failed(cluster, restart_kubelet):
