@@ -101,8 +101,7 @@ def test_container_with_a_limit_of_zero_starts(cluster):
         pod = cluster.make_pod(name, *asks)
         pod["spec"]["containers"][-1]["resources"] = {"limits": {f"huawei.com/{WORD}": "0"}}
         cluster.create_pod(pod)
-    for name, asks in pods.items():
-        assert_right(cluster, name, *asks)
+        assert_right(cluster, name, *asks)  # 1.18 can crash if such a container starts while another pod is admitted
 
 
 @pytest.mark.parametrize("change", ["resource renamed", "standalone mode"])
