@@ -11,7 +11,7 @@ kind: ClusterRole
 metadata:
   name: ascend-device-plugin-standalone
 rules:
-# For the pods' names, node labels, cordons and events. Pods are served without these permissions too.
+# For the pods' names and mounts, node labels, cordons and events. Pods are served without these permissions too.
 - apiGroups: [""]
   resources: [pods]
   verbs: [list]
@@ -83,7 +83,6 @@ spec:
         - --pass_device_specs  # so that Ascend Docker Runtime is not needed
         - --node_config_file=/etc/ascend-device-plugin/nodes
         # - --resource_name=huawei.com/ascend-1980  # for pods that ask for another name; drain the nodes first
-        # - --mount_driver=false  # on Docker, for pods that mount the driver's files themselves
         env:
         - name: NODE_NAME
           valueFrom:
@@ -91,7 +90,7 @@ spec:
         securityContext:
           privileged: true  # an unprivileged container sees only its own chips, and claims them
         resources:
-          requests: {cpu: 10m, memory: 64Mi}  # measured in docs/performance.md
+          requests: {cpu: 100m, memory: 64Mi}  # with less CPU, pods can fail during an update on a busy node
           limits: {memory: 500Mi}  # the real driver's share is unknown
         ports:
         - {name: monitorport, containerPort: 9395}
@@ -108,8 +107,9 @@ spec:
         - {name: pod-resource, mountPath: /var/lib/kubelet/pod-resources}
         - {name: hiai-driver, mountPath: /usr/local/Ascend/driver, readOnly: true}
         # The plugin passes a driver file to containers only if it sees that the host has it.
+        # Some boards have the driver's library only in /usr/lib64.
         - {name: host-etc, mountPath: /host/etc, readOnly: true}
-        - {name: host-usr-local, mountPath: /host/usr/local, readOnly: true}
+        - {name: host-usr, mountPath: /host/usr, readOnly: true}
         - {name: queue-schedule, mountPath: /host/var/queue_schedule, readOnly: true}
         # A pod's cgroup shows whether its containers may still run after the pod was deleted.
         - {name: host-cgroup, mountPath: /host/sys/fs/cgroup, readOnly: true}
@@ -126,8 +126,8 @@ spec:
         hostPath: {path: /usr/local/Ascend/driver}
       - name: host-etc
         hostPath: {path: /etc}
-      - name: host-usr-local
-        hostPath: {path: /usr/local}
+      - name: host-usr
+        hostPath: {path: /usr}
       - name: queue-schedule
         hostPath: {path: /var/queue_schedule, type: DirectoryOrCreate}
       - name: host-cgroup

@@ -1,5 +1,6 @@
 # For clusters with HAMi or Volcano. With neither, use daemonset-standalone.yaml.
 # Needs the ConfigMap hami-scheduler-device, nodes labelled ascend=on, and the image: see docs/install.md.
+# If pods name the RuntimeClass ascend, also apply examples/runtimeclass.yaml.
 # Names and selector are those of HAMi's Go plugin, so this file applies over its manifest.
 apiVersion: v1
 kind: ServiceAccount
@@ -60,14 +61,6 @@ subjects:
   name: hami-ascend
   namespace: kube-system
 ---
-# Workloads may name it. It has no label, so that an uninstall by label leaves it:
-#   kubectl delete -f daemonset.yaml -l app.kubernetes.io/component=hami-ascend-device-plugin
-apiVersion: node.k8s.io/v1  # before Kubernetes 1.20: v1beta1
-kind: RuntimeClass
-metadata:
-  name: ascend
-handler: ascend
----
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -107,7 +100,7 @@ spec:
         securityContext:
           privileged: true  # an unprivileged container sees only its own chips, and claims them
         resources:
-          requests: {cpu: 10m, memory: 64Mi}  # measured in docs/performance.md
+          requests: {cpu: 100m, memory: 64Mi}  # with less CPU, pods can fail during an update on a busy node
           limits: {memory: 500Mi}  # the real driver's share is unknown
         ports:
         - {name: monitorport, containerPort: 9395}
@@ -124,8 +117,9 @@ spec:
         - {name: pod-resource, mountPath: /var/lib/kubelet/pod-resources}
         - {name: hiai-driver, mountPath: /usr/local/Ascend/driver, readOnly: true}
         # The plugin passes a driver file to containers only if it sees that the host has it.
+        # Some boards have the driver's library only in /usr/lib64.
         - {name: host-etc, mountPath: /host/etc, readOnly: true}
-        - {name: host-usr-local, mountPath: /host/usr/local, readOnly: true}
+        - {name: host-usr, mountPath: /host/usr, readOnly: true}
         # A pod's cgroup shows whether its containers may still run after the pod was deleted.
         - {name: host-cgroup, mountPath: /host/sys/fs/cgroup, readOnly: true}
         # A container's own /dev is fixed at its start. Here the plugin sees a driver or a chip that came later.
@@ -145,8 +139,8 @@ spec:
         hostPath: {path: /usr/local/Ascend/driver}
       - name: host-etc
         hostPath: {path: /etc}
-      - name: host-usr-local
-        hostPath: {path: /usr/local}
+      - name: host-usr
+        hostPath: {path: /usr}
       - name: host-cgroup
         hostPath: {path: /sys/fs/cgroup}
       - name: host-dev

@@ -1,4 +1,4 @@
-# Per-node settings. Edits take effect without a restart. Drain a node before you filter a chip or lower vDeviceCount.
+# Per-node settings. Edits take effect without a restart. Running pods keep their chips.
 # In standalone mode only filterDevices counts.
 apiVersion: v1
 kind: ConfigMap

@@ -4,7 +4,7 @@ kind: Pod
 metadata:
   name: npu-several-chips
 spec:
-  # runtimeClassName: ascend  # if Ascend Docker Runtime is not the default runtime
+  # runtimeClassName: ascend  # if Ascend Docker Runtime is not the default runtime: see runtimeclass.yaml
   restartPolicy: Never
   containers:
   - name: main

@@ -6,7 +6,7 @@ metadata:
   annotations:
     huawei.com/vnpu-mode: hami-core
 spec:
-  # runtimeClassName: ascend  # if Ascend Docker Runtime is not the default runtime
+  # runtimeClassName: ascend  # if Ascend Docker Runtime is not the default runtime: see runtimeclass.yaml
   restartPolicy: Never
   containers:
   - name: main

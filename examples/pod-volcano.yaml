@@ -5,7 +5,7 @@ metadata:
   name: npu-volcano
 spec:
   schedulerName: volcano
-  # runtimeClassName: ascend  # if Ascend Docker Runtime is not the default runtime
+  # runtimeClassName: ascend  # if Ascend Docker Runtime is not the default runtime: see runtimeclass.yaml
   restartPolicy: Never
   containers:
   - name: main

@@ -11,6 +11,8 @@ from ascend_device_plugin import __version__
 from testbed.driver import PROJECT, make_chip
 from testbed.process import run, until
 
+CHART = PROJECT / "charts/ascend-device-plugin"
+MANIFESTS = ["daemonset.yaml", "daemonset-standalone.yaml"]
 EVENTS = {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]}
 
 
@@ -19,9 +21,9 @@ def read_objects(name):
     return {(document["kind"], document["metadata"]["name"]): document for document in documents}
 
 
-def read_pod_labels(manifest):
+def read_pod_template(manifest):
     (daemonset,) = [item for item in read_objects(manifest).values() if item["kind"] == "DaemonSet"]
-    return daemonset["spec"]["template"]["metadata"]["labels"]
+    return daemonset["spec"]["template"]
 
 
 def list_permissions(role):
@@ -29,7 +31,7 @@ def list_permissions(role):
 
 
 def test_chart_has_the_programs_version():
-    chart = yaml.safe_load((PROJECT / "charts/ascend-device-plugin/Chart.yaml").read_text())
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert (chart["version"], chart["appVersion"]) == (__version__, f"v{__version__}")
 
 
@@ -42,7 +44,7 @@ def test_manifests_name_the_image_of_this_version():
 @pytest.mark.parametrize(
     ("variables", "names"),
     [
-        ([], [f"localhost/ascend-device-plugin:v{__version__}", "localhost/ascend-device-plugin:latest"]),
+        ([], [f"localhost/ascend-device-plugin:v{__version__}"]),
         (["IMAGE=registry.example/plugin:1"], ["registry.example/plugin:1"]),
     ],
 )
@@ -77,15 +79,36 @@ def test_trial_can_only_read_and_creates_no_directory():
     assert objects.keys().isdisjoint({**read_objects("daemonset.yaml"), **read_objects("daemonset-standalone.yaml")})
 
 
+@pytest.mark.parametrize("manifest", MANIFESTS)
+def test_deleting_a_manifest_leaves_the_runtime_class(manifest):
+    assert "RuntimeClass" not in {kind for kind, _ in read_objects(manifest)}
+    assert read_objects("examples/runtimeclass.yaml")["RuntimeClass", "ascend"]["handler"] == "ascend"
+
+
+def test_plugin_requests_enough_cpu_to_serve_pods_during_an_update():
+    containers = [read_pod_template(manifest)["spec"]["containers"][0] for manifest in MANIFESTS]
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    assert [each["resources"]["requests"]["cpu"] for each in [*containers, values]] == 3 * ["100m"]
+
+
+@pytest.mark.parametrize("manifest", MANIFESTS)
+def test_plugin_can_read_the_hosts_usr_without_hiding_its_own(manifest):
+    pod = read_pod_template(manifest)["spec"]
+    (name,) = [volume["name"] for volume in pod["volumes"] if volume.get("hostPath") == {"path": "/usr"}]
+    mounts = [mount for mount in pod["containers"][0]["volumeMounts"] if mount["name"] == name]
+    assert mounts == [{"name": name, "mountPath": "/host/usr", "readOnly": True}]
+
+
 def test_the_two_manifests_share_no_object():
     assert read_objects("daemonset.yaml").keys().isdisjoint(read_objects("daemonset-standalone.yaml"))
 
 
-@pytest.mark.parametrize("manifest", ["daemonset.yaml", "daemonset-standalone.yaml"])
+@pytest.mark.parametrize("manifest", MANIFESTS)
 def test_service_monitor_reaches_the_pods_through_one_service(manifest):
     (monitor,) = read_objects("examples/metrics-servicemonitor.yaml").values()
     services = read_objects("examples/metrics-service.yaml").values()
-    (service,) = [item for item in services if item["spec"]["selector"].items() <= read_pod_labels(manifest).items()]
+    labels = read_pod_template(manifest)["metadata"]["labels"]
+    (service,) = [item for item in services if item["spec"]["selector"].items() <= labels.items()]
     assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
 
 
@@ -97,10 +120,9 @@ def test_node_config_example_does_what_it_says(make_rig, node, devices):
     assert len(until(lambda: rig.kubelet.devices)) == devices
 
 
-def test_chart_has_a_copy_of_the_device_config():
-    assert (PROJECT / "charts/ascend-device-plugin/files/config.yaml").read_text() == (
-        PROJECT / "config.yaml"
-    ).read_text()
+@pytest.mark.parametrize("path", ["config.yaml", "examples/alerts.yaml", "examples/dashboard.json"])
+def test_file_that_the_chart_also_has_is_kept_only_once(path):
+    assert (PROJECT / path).samefile(CHART / "files" / (PROJECT / path).name)
 
 
 @pytest.mark.parametrize("config", ["config.yaml", "examples/volcano-configmap.yaml"])

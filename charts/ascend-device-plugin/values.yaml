@@ -12,7 +12,7 @@ standalone: false
 # In standalone mode, the name that pods ask for, such as huawei.com/ascend-1980. Empty means the name that Huawei's
 # plugin uses. Change it in the same way as `standalone`.
 resourceName: ""
-# With false, containers get no driver files from the plugin. Use that on Docker if pods mount those files themselves.
+# With false, containers get no driver files from the plugin.
 mountDriver: true
 
 # More flags, such as --npu_exporter_metrics. docs/reference.md lists them.
@@ -29,7 +29,7 @@ tolerations:  # NPU nodes are often tainted to keep other work off them
 affinity: {}
 
 resources:
-  requests: {cpu: 10m, memory: 64Mi}
+  requests: {cpu: 100m, memory: 64Mi}  # with less CPU, pods can fail during an update on a busy node
   limits: {memory: 500Mi}
 
 # The host's directory pod-resources/, under the kubelet's --root-dir.
@@ -61,7 +61,7 @@ nodeConfigMap:
   # create: true
 nodeConfig: ""  # as in examples/node-config.yaml; empty keeps the current one, and "nodes: []" clears it
 
-# One that exists already is left alone. Uninstalling leaves it too, since workloads may name it.
+# One that exists already is left alone. No upgrade or uninstall deletes it, since workloads may name it.
 runtimeClass:
   create: true
   name: ascend

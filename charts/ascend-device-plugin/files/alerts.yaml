@@ -11,6 +11,14 @@ groups:
       summary: >-
         Chip {{ $labels.id }} on {{ or $labels.node $labels.instance }} is unhealthy and takes no pods.
         The node's events name the fault codes.
+  - alert: AscendChipKeepsFailing
+    # Not increase(), which extrapolates, and can make two faults of one.
+    expr: ascend_device_plugin_chip_faults_total - min_over_time(ascend_device_plugin_chip_faults_total[1d]) >= 2
+    labels: {severity: warning}
+    annotations:
+      summary: >-
+        Chip {{ $labels.id }} on {{ or $labels.node $labels.instance }} has failed {{ $value }} times within a day.
+        Cordon it, and have it repaired. The node's event ChipIsolated says until when it takes no pods.
   - alert: AscendChipsMissing
     expr: ascend_device_plugin_chips_missing > 0
     for: 5m  # a card may come up late after a boot

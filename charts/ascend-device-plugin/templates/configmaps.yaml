@@ -9,6 +9,9 @@
 {{- end }}
 {{- include "plugin.configMap" $devices }}
 
+{{- with (.Values.nodeConfig | default "" | fromYaml).Error }}
+{{- fail (printf "nodeConfig does not parse (%s). It must be YAML of the form `nodes: [{name: my-node}]`." .) }}
+{{- end }}
 {{- $nodes := dict "root" . "name" (include "plugin.nodeConfigMapName" .) "key" "node-config.yaml" }}
 {{- $_ = set $nodes "create" .Values.nodeConfigMap.create }}
 {{- $_ = set $nodes "content" .Values.nodeConfig }}

@@ -74,7 +74,7 @@ spec:
         - {name: pod-resource, mountPath: /var/lib/kubelet/pod-resources}
         - {name: hiai-driver, mountPath: /usr/local/Ascend/driver, readOnly: true}
         - {name: host-etc, mountPath: /host/etc, readOnly: true}
-        - {name: host-usr-local, mountPath: /host/usr/local, readOnly: true}
+        - {name: host-usr, mountPath: /host/usr, readOnly: true}
         {{- if .Values.standalone }}
         - {name: queue-schedule, mountPath: /host/var/queue_schedule, readOnly: true}
         {{- end }}
@@ -95,8 +95,8 @@ spec:
         hostPath: {path: /usr/local/Ascend/driver}
       - name: host-etc
         hostPath: {path: /etc}
-      - name: host-usr-local
-        hostPath: {path: /usr/local}
+      - name: host-usr
+        hostPath: {path: /usr}
       {{- if .Values.standalone }}
       - name: queue-schedule
         hostPath: {path: /var/queue_schedule, type: DirectoryOrCreate}
