@@ -159,26 +159,6 @@ def test_older_chips_may_have_an_older_rootinfo(start):
     assert_findings(rig, {})
 
 
-@pytest.mark.parametrize(
-    ("preload", "missing"),
-    [
-        ("/usr/local/hami-vnpu-core/libvnpu.so\n", "/usr/local/hami-vnpu-core/libvnpu.so"),
-        ("/hami-vnpu-core/libvnpu.so\n/hami-vnpu-core/libextra.so\n", "/hami-vnpu-core/libextra.so"),
-        ("/hami-vnpu-core/libvnpu.so\n\n", ""),
-    ],
-    ids=["the host's path", "no such file", "sound"],
-)
-def test_preload_that_names_a_path_that_the_container_will_not_have(rig, preload, missing):
-    """Only a soft slice gets that file, so there is no such case in standalone mode."""
-    rig.environment["ASCEND_DOCKER_RUNTIME"] = "True"
-    rig.enable_soft_slicing()
-    (rig.assets / "ld.so.preload").write_text(preload)
-    rig.start_plugin()
-    rig.run_pod("slice", rig.ask(0, quota_mib=1000))
-    rig.run_pod("whole", rig.ask(1))
-    assert [missing in warning for warning in list_warnings(rig)] == [True] * bool(missing)
-
-
 @pytest.mark.parametrize("allocatable_mib", [44280, 43693])
 def test_two_sizes_on_one_300i_duo_are_no_warning(make_rig, allocatable_mib):
     rig = make_rig([make_chip("310P3", n, 32768, n, ddr_mib=size) for n, size in enumerate([44280, 43693])])

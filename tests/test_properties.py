@@ -66,7 +66,8 @@ def test_config_with_an_odd_value_is_refused_in_one_line_or_keeps_its_filter_or_
         accepted += 1
         assert (snapshot.model.chip_name, snapshot.containers_per_chip >= 1) == ("910B3", True)
         if "{'name': 'npu-node-a', 'vDeviceCount': 6, 'filterDevices': {'index': [1]}}" in str(nodes):
-            assert ([status.chip.uuid for status in snapshot.filtered], snapshot.containers_per_chip) == (["U1"], 6)
+            offered = [entry["id"] for entry in plugin.build_scheduler_devices(snapshot)]
+            assert (offered, snapshot.containers_per_chip) == (["U0", "U2"], 6)
     assert accepted > CASES / 2
 
 

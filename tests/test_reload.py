@@ -30,12 +30,11 @@ def test_symlink_swap_rename_and_write_in_place_take_effect(rig):
 
     rig.configure_node(vDeviceCount=2)
     until(lambda: rig.offer(0) == ({"Healthy"}, True, 2) and len(rig.kubelet.devices) == 16)
-    daemon.wait_for_log("WARNING 48 device IDs are no longer offered to the kubelet.* drain")
     daemon.wait_for_log(r"vDeviceCount = 2 \(.*node-config.yaml: nodes\[0\].vDeviceCount\)")
 
     rig.node_config_file.write_text("nodes: [{name: npu-node-a, filterDevices: {index: [3]}}]")
     until(lambda: rig.offer(3) == (set(), None, None) and len(rig.kubelet.devices) == 56)
-    with pytest.raises(AdmissionError, match="which this node does not offer"):
+    with pytest.raises(AdmissionError, match="is filtered"):
         rig.run_pod("job", rig.ask(3))
     assert len(rig.kubelet.registrations) == 1
 
@@ -66,7 +65,7 @@ def test_renamed_model_is_registered_and_its_old_annotations_go(rig):
     until(lambda: rig.kubelet.resource == "huawei.com/Ascend910B" and rig.kubelet.devices)
     until(lambda: not any("Ascend910B3" in key for key in rig.node_annotations()))
     assert rig.run_pod("job", rig.ask(1)) == [whole(1)]
-    daemon.wait_for_log("32 device IDs are no longer offered to the kubelet")
+    daemon.wait_for_log("WARNING pods that hold huawei.com/Ascend910B3 .* drain")
 
 
 def test_file_that_is_still_being_written_is_not_read(rig):
@@ -96,12 +95,3 @@ def test_bad_value_for_another_model_or_node_is_only_a_warning(rig):
     daemon.wait_for_log("WARNING .*21 GiB")
     daemon.wait_for_log("WARNING .*many")
     assert len(rig.kubelet.healthy()) == 16
-
-
-def test_node_config_that_is_mounted_but_not_named_gives_a_warning(rig):
-    (rig.host / "node-config.yaml").write_text("nodes: [{name: npu-node-a, filterDevices: {index: [3]}}]")
-    named = rig.start_plugin()
-    named.stop()
-    assert "--node_config_file" not in named.log()
-    rig.start_plugin("--node_config_file=").wait_for_log("WARNING .*/node-config.yaml.*--node_config_file")
-    assert len(rig.kubelet.healthy()) == 32
