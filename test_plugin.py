@@ -218,16 +218,17 @@ def test_bad_value_stops_only_nodes_with_that_chip_model():
         (node_entry("filterDevices: {uuids: [A]}"), "nodes[0].filterDevices.uuids is not a setting here"),
     ],
 )
-def test_slip_that_could_drop_a_filter_is_a_mistake_with_its_line(nodes, mistake):
-    assert [mistake in text for text in load_config(nodes=nodes).mistakes] == [True]
+def test_slip_that_could_drop_a_filter_is_rejected_with_its_line(nodes, mistake):
+    with pytest.raises(plugin.PluginError, match=re.escape(mistake)):
+        load_config(nodes=nodes)
 
 
 def test_harmless_forms_are_no_mistake():
     merged = "base: &b {vDeviceCount: 2}\nnodes: [{<<: *b, name: \u201cnpu-node-a\u201d, vDeviceCount: 3, comment: x}]"
     config = load_config(nodes=merged)
-    assert (config.settings.device_count, config.mistakes) == (3, ())
+    assert config.settings.device_count == 3
     assert ["nodes[0].comment is not a setting" in warning for warning in config.warnings] == [True]
-    assert load_config(nodes="nodes: [{name: b, notes: rack 4}]").mistakes == ()
+    assert load_config(nodes="nodes: [{name: b, notes: rack 4}]").warnings == ()
     for nodes in ("# none yet\nnodes:", "{kind: ConfigMap, data: {}}", "---\n"):
         assert load_config(nodes=nodes) == load_config()
     assert load_config(nodes=node_entry("filterDevices: {uuid: [A，B]}")).settings.filtered_uuids == ("A", "B")

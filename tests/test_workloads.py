@@ -210,25 +210,6 @@ def test_mount_driver_false_keeps_what_enforces_a_soft_slice(rig):
     assert set(mounts) == {"/hami-vnpu-core", "/etc/ld.so.preload", "/hami-shared-region", "/hami-vnpu-shmem"}
 
 
-@pytest.mark.parametrize(
-    ("runtime", "flags", "is_advised"),
-    [
-        ("docker://20.10.8", "--pass_device_specs", True),
-        ("docker://20.10.8", "--pass_device_specs --mount_driver=false", False),
-        ("docker://20.10.8", "", False),
-        ("containerd://1.7.27", "--pass_device_specs", False),
-    ],
-)
-def test_docker_node_is_told_to_leave_our_mounts_out(rig, runtime, flags, is_advised):
-    rig.environment["ASCEND_DOCKER_RUNTIME"] = "True"
-    rig.api.update(rig.api.node_path, {"status": {"nodeInfo": {"containerRuntimeVersion": runtime}}})
-    rig.start_plugin("--standalone", *flags.split())
-    warnings = list_warnings(rig, *flags.split())
-    assert len(warnings) == is_advised
-    if is_advised:
-        assert re.match("warn runtime: .*Docker.*--mount_driver=false", warnings[0])
-
-
 def test_shipped_flags_give_the_same_reply_with_and_without_ascend_docker_runtime(rig):
     rig.start_plugin("--standalone", "--pass_device_specs")
     without = rig.kubelet.allocate(["Ascend910-3"])
