@@ -61,6 +61,7 @@ def make_chip(name: str, physical_id: int, card: int, device: int = 0, **more: o
     busy            refuses to switch device-share
     pcie, numa      its PCIe address ("" for none), and that address's NUMA node
     hang            the calls that hang for 60 s, with spaces between them, or "all"
+    abort, segfault the calls that end the process in that way, in the same form
     slow_<call>     how many milliseconds this call takes
     fail_<call>     the code that this call returns
 
@@ -132,6 +133,7 @@ class Driver:
         self._nodes: frozenset[str] = frozenset()
         self._pci_entries: dict[str, tuple[int, object]] = {}  # the device ID and NUMA node of each address
         home = host_root / DRIVER_DIRECTORY
+        self._libraries = home / "lib64"
         shutil.copytree(build(), home, dirs_exist_ok=True)
         (home / "lib64/driver/libdcmi.so").chmod(0o755)  # whatever the umask: --check warns if others can write it
         self.environment = {"SIMULATED_DCMI": str(state), "LD_LIBRARY_PATH": f"{home}/lib64/driver:{home}/lib64/common"}
@@ -143,6 +145,13 @@ class Driver:
         scratch = self.state / f".{name}"
         scratch.write_text("".join(f"{key} {value}\n" for key, value in values.items()))
         scratch.rename(self.state / name)
+
+    def move_libraries(self, directory: Path) -> None:
+        """Leave libdcmi.so and what it needs only in this directory, as a 310B board has them in /usr/lib64."""
+        directory.mkdir(parents=True, exist_ok=True)
+        for library in list(self._libraries.rglob("*.so")):
+            library.rename(directory / library.name)
+        shutil.rmtree(self._libraries)
 
     def plug_in(self, chips: Iterable[Mapping[str, Any]]) -> None:
         """Start afresh with these chips."""
@@ -212,7 +221,8 @@ class Driver:
         single_die         a 910C die may be used without the other one of its module
         version            the driver's version
 
-        Also hang, slow_<call> and fail_<call>, as for a chip. DRIVER_CALLS names the calls; `load` can hang too.
+        Also hang, abort, segfault, slow_<call> and fail_<call>, as for a chip. DRIVER_CALLS names the calls; `load`
+        can hang or crash too.
         """
         self._write("driver", settings)
 

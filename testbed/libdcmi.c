@@ -21,6 +21,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -128,9 +129,9 @@ static void count_call(const char *call) {
         if (!strcmp(counters[index].call, call)) counters[index].count++;
 }
 
-static int hangs(const char *state, const char *call) {
+static int is_listed(const char *state, const char *key, const char *call) {
     char calls[VALUE], *rest;
-    for (char *word = strtok_r(text(state, "hang", calls), " ", &rest); word; word = strtok_r(NULL, " ", &rest))
+    for (char *word = strtok_r(text(state, key, calls), " ", &rest); word; word = strtok_r(NULL, " ", &rest))
         if (!strcmp(word, call) || !strcmp(word, "all")) return 1;
     return 0;
 }
@@ -141,16 +142,27 @@ static long long number_for_call(const char *state, const char *prefix, const ch
     return number(state, key);
 }
 
-/* Loads the state. Waits for up to 60 s while `hang` names this call, then for `slow_<call>`. Returns `fail_<call>`. */
+/* Ends the process as a wrong struct or signature would, but leaves no core file. */
+static void crash_if_listed(const char *state, const char *call) {
+    int aborts = is_listed(state, "abort", call);
+    if (!aborts && !is_listed(state, "segfault", call)) return;
+    setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+    if (aborts) abort();
+    *(volatile char *)mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) = 0;
+}
+
+/* Loads the state. Waits for up to 60 s while `hang` names this call, then for `slow_<call>`. Then it crashes if
+ * `abort` or `segfault` names the call, or returns `fail_<call>`. */
 static int misbehave(const char *kind, int id, const char *call, State state) {
     count_call(call);
-    for (int waited = 0; hangs(load(kind, id, state), call); waited++) {
+    for (int waited = 0; is_listed(load(kind, id, state), "hang", call); waited++) {
         if (waited == 1200) return TIMED_OUT;
         hanging += id != DRIVER;
         sleep_ms(50);
         hanging -= id != DRIVER;
     }
     sleep_ms(number_for_call(state, "slow", call));
+    crash_if_listed(state, call);
     return number_for_call(state, "fail", call);
 }
 

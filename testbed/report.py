@@ -1,20 +1,23 @@
 """Loads the report of --trial as a simulated node, so that a report from real hardware becomes a test.
 
 What is loaded: the chips and their readings, calls that fail or hang, vNPUs, device-share and the driver's version.
+A call that never returned is loaded as one that hangs. After a crash, that is each call that was under way.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from testbed.driver import Chip, Driver, make_chip
 
-CALL_ROW = re.compile(r"^(dcmi\w+)\((.*?)\) (?:returned (-?\d+) in [\d.]+ ms: (.*)|has not returned .*)$", re.MULTILINE)
+START_ROW = re.compile(r"^calling (dcmi\w+)\((.*?)\)$", re.MULTILINE)  # a report of 0.3.0 has none
+END_ROW = re.compile(r"^(dcmi\w+)\((.*?)\) (.*)$", re.MULTILINE)
+RESULT = re.compile(r"returned (-?\d+) in [\d.]+ ms: (\[.*\])")
 VNPU = 52
 SHARE = 0x8001
 
@@ -81,7 +84,7 @@ READINGS: dict[str, Callable[..., Chip]] = {
 
 @dataclass(frozen=True)
 class Call:
-    """A row of the report."""
+    """A call to the driver, as the report has it."""
 
     name: str
     arguments: tuple[int, ...]
@@ -99,12 +102,22 @@ class Place:
     physical_id: int
 
 
+def parse_arguments(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"-?\d+", text)))
+
+
 def parse_calls(report: str) -> list[Call]:
+    """Chips are asked at the same time, so other rows may stand between a call's start and its end."""
     calls = []
-    for name, arguments, code, values in CALL_ROW.findall(report):
-        numbers = tuple(map(int, re.findall(r"-?\d+", arguments)))
-        calls.append(Call(name, numbers, int(code) if code else None, json.loads(values or "[]")))
-    return calls
+    under_way = Counter(START_ROW.findall(report))
+    for name, arguments, end in END_ROW.findall(report):
+        result = RESULT.fullmatch(end)
+        if result:
+            calls.append(Call(name, parse_arguments(arguments), int(result[1]), json.loads(result[2])))
+        elif end.startswith("has not returned"):
+            calls.append(Call(name, parse_arguments(arguments), None, []))
+        under_way[name, arguments] -= 1
+    return calls + [Call(name, parse_arguments(arguments), None, []) for name, arguments in under_way.elements()]
 
 
 def collect_values(calls: Sequence[Call], name: str) -> dict[tuple[int, ...], list[Any]]:
