@@ -1,5 +1,12 @@
 # Tries the plugin on one NPU node, beside the plugin that serves that node today. It only reads, and prints one report.
-# docs/first-run.md is the guide, and shows how to choose the node.
+# docs/first-run.md is the guide, and shows how to choose the node. These commands bring the report, even of a trial that
+# crashes in the driver:
+#
+#   kubectl apply -f examples/trial.yaml
+#   until kubectl -n kube-system get job/ascend-device-plugin-trial \
+#     -o jsonpath='{.status.succeeded}{.status.failed}' | grep -q 1; do sleep 2; done
+#   kubectl -n kube-system logs job/ascend-device-plugin-trial > report.txt
+#   kubectl delete -f examples/trial.yaml
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -37,7 +44,7 @@ metadata:
   name: ascend-device-plugin-trial
   namespace: kube-system
 spec:
-  backoffLimit: 0
+  backoffLimit: 0  # the log of a second try would hide the report of a crash
   template:
     metadata:
       labels:
@@ -84,7 +91,7 @@ spec:
         - {name: pod-resource, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
         - {name: hiai-driver, mountPath: /usr/local/Ascend/driver, readOnly: true}
         - {name: host-etc, mountPath: /host/etc, readOnly: true}
-        - {name: host-usr-local, mountPath: /host/usr/local, readOnly: true}
+        - {name: host-usr, mountPath: /host/usr, readOnly: true}
         - {name: host-cgroup, mountPath: /host/sys/fs/cgroup, readOnly: true}
         - {name: host-dev, mountPath: /host/dev, readOnly: true}
         - {name: ascend-config, mountPath: /etc/ascend-device-plugin/devices, readOnly: true}
@@ -99,8 +106,8 @@ spec:
         hostPath: {path: /usr/local/Ascend/driver, type: Directory}
       - name: host-etc
         hostPath: {path: /etc, type: Directory}
-      - name: host-usr-local
-        hostPath: {path: /usr/local, type: Directory}
+      - name: host-usr
+        hostPath: {path: /usr, type: Directory}
       - name: host-cgroup
         hostPath: {path: /sys/fs/cgroup, type: Directory}
       - name: host-dev
