@@ -281,7 +281,7 @@ def judge(now=100, previous=None, **readings):
         ({"health_level": 1, "fault_codes": (ROCE_PORT_DOWN,)}, True),
         ({"health_level": 1, "fault_codes": (ROCE_PORT_DOWN, 0x80E01801)}, False),
         ({"health_level": 1}, False),
-        ({"health_level": 2, "fault_codes": (ROCE_PORT_DOWN,)}, False),
+        ({"health_level": 2, "fault_codes": (ROCE_PORT_DOWN,)}, True),
         ({"health_level": None, "error": "lost"}, False),
         ({"health_level": 2, "fault_codes": None, "answered_at": 99.9}, True),
         ({"health_level": 3, "fault_codes": None, "answered_at": 97}, False),
@@ -317,7 +317,7 @@ def test_chip_is_healthy_again_three_seconds_after_its_fault(fault):
     ids=["more", "costs-one", "dead", "hung", "slow", "being-reset", "lost"],
 )
 def test_restart_must_gain_a_chip_and_cost_no_working_one(readings, found, gained):
-    assert plugin.list_chips_to_gain(found, [plugin.ChipRecord(chip(0), **readings)], now=100) == gained
+    assert plugin.list_chips_to_gain(found, [plugin.ChipRecord(chip(0), **readings)], IGNORED, now=100) == gained
 
 
 def test_910c_die_that_is_down_does_not_take_chip_0s_place():

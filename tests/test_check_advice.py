@@ -1,6 +1,5 @@
 """What --check and the trial tell an operator whose node, or whose command, is not quite as expected."""
 
-
 from testbed.process import until
 from tests.checking import check, list_findings, run_check
 

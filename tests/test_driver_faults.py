@@ -93,14 +93,14 @@ def test_alternating_fault_codes_give_one_event_each(rig):
     assert stays(lambda: sum("0x" in event for event in rig.events("ChipFenced")) == 2, 0.3)
 
 
-def test_only_a_minor_fault_whose_codes_are_all_ignored_leaves_a_chip_in_service(rig):
+def test_only_a_fault_whose_codes_are_all_ignored_leaves_a_chip_in_service(rig):
     rig.start_with_metrics()
     rig.driver.set(0, health=1, codes=PORT_DOWN)
     rig.driver.set(1, health=1, codes=HARMLESS_CODES)
     rig.driver.set(2, health=0, codes="80818200")  # severity 0 leaves the health at 0
     rig.driver.set(3, health=1, codes=f"{PORT_DOWN} 80E01801")
     rig.driver.set(4, health=1)
-    rig.driver.set(5, health=2, codes=PORT_DOWN)
+    rig.driver.set(5, health=2, codes="80E01801")
     rig.driver.set(6, health=1, codes=PORT_DOWN, fail_errorcode=-8010)
     until(lambda: [len(rig.scrape(FAULT, id=n)) for n in range(7)] == [1, 21, 1, 2, 0, 1, 0])
     until(lambda: [rig.offer(n) for n in range(8)] == [HEALTHY] * 3 + [UNHEALTHY] * 4 + [HEALTHY])

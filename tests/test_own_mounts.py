@@ -91,7 +91,7 @@ def test_gate_and_a_soft_slices_own_mounts_always_stay(rig, flags):
     rig.start_plugin(*flags)
     own = ["/etc", "/usr/local", "/hami-shared-region", GATE]
     reply = admit(rig, bind(rig, "job", (rig.ask(0, quota_mib=1000), own)))["c0"]
-    assert mounts_of(reply).keys() == {GATE, *SOFT_SLICE_MOUNTS}
+    assert {mount.container_path for mount in reply.mounts} == {GATE, *SOFT_SLICE_MOUNTS}
 
 
 # --- Standalone mode has to find the container that asks ---

@@ -145,12 +145,12 @@ def test_chip_with_a_vnpu_is_not_offered_and_nothing_is_destroyed(rig):
     early = rig.driver.create_vnpu(2, "vir05_1c_16g")
     plugin = rig.start_plugin("--standalone", "--check_idle_vnpu_interval=1")
     assert list_offered(rig) == [0, 1, 3, 4, 5, 6, 7]
-    plugin.wait_for_log("chip 2 .*vNPU")
+    plugin.wait_for_log("vNPU .* chip 2 ")
     late = rig.driver.create_vnpu(5, "vir10_3c_32g", used=1)
     until(lambda: list_offered(rig) == [0, 1, 3, 4, 6, 7])
     with pytest.raises(AdmissionError):
         rig.kubelet.allocate(["Ascend910-5"])
-    run_check(rig, 0, "warn .*chip 2 .*vNPU", "warn .*chip 5 .*vNPU")
+    run_check(rig, 0, "warn .*vNPU .* chip 2 ", "warn .*vNPU .* chip 5 ")
     assert (rig.driver.vnpus(), rig.driver.changes()) == ({early, late}, [])
     rig.driver.remove_vnpu(early)
     until(lambda: list_offered(rig) == [0, 1, 2, 3, 4, 6, 7])
