@@ -76,7 +76,7 @@ spec:
       - {operator: Exists, effect: NoSchedule}
       containers:
       - name: device-plugin
-        image: localhost/ascend-device-plugin:v0.3.0
+        image: localhost/ascend-device-plugin:v0.4.0
         imagePullPolicy: IfNotPresent
         args:
         - --standalone

@@ -3,6 +3,6 @@ apiVersion: v2
 name: ascend-device-plugin
 description: Kubernetes device plugin for Huawei Ascend NPUs, for HAMi, Volcano or the default scheduler
 type: application
-version: 0.3.0
-appVersion: v0.3.0
+version: 0.4.0
+appVersion: v0.4.0
 kubeVersion: ">=1.18.0-0"
