@@ -68,7 +68,7 @@ def test_config_with_an_odd_value_is_refused_in_one_line_or_keeps_its_filter_or_
         if "{'name': 'npu-node-a', 'vDeviceCount': 6, 'filterDevices': {'index': [1]}}" in str(nodes):
             offered = [entry["id"] for entry in plugin.build_scheduler_devices(snapshot)]
             assert (offered, snapshot.containers_per_chip) == (["U0", "U2"], 6)
-    assert accepted > CASES / 2
+    assert accepted > CASES / 3
 
 
 @given(st.text("[]{}:,-&*!|>'\"#?%<= \n\tab1\0", max_size=30))

@@ -90,7 +90,7 @@ def test_soft_node_tells_slices_from_whole_chips(rig):
 
 def test_mode_and_split_count_follow_the_first_setting_that_is_set(rig):
     rig.enable_soft_slicing()
-    rig.node_config_file.unlink()
+    rig.node_config_file.write_text("nodes: []")
     shutil.copy(DATA / "hami-2.11.yaml", rig.config_file)
     rig.start_plugin()
     until(lambda: read_mode(rig) == ("true", "false", 10, 100))
@@ -219,9 +219,9 @@ def test_library_is_staged_by_rename_and_soft_slicing_follows_its_presence(rig):
     until(lambda: rig.node_annotations()["hami-vnpu-core"] == "true")
     staged = rig.host / SOFT_HOME / "libvnpu.so"
     with staged.open("rb") as mapped:
-        (rig.assets / "libvnpu.so").write_bytes(b"rebuilt")
-        until(lambda: staged.read_bytes() == b"rebuilt")
-        assert mapped.read(4) == b"\x7fELF"
+        (rig.assets / "libvnpu.so").write_bytes(staged.read_bytes() + b"rebuilt")
+        until(lambda: staged.read_bytes().endswith(b"rebuilt"))
+        assert not mapped.read().endswith(b"rebuilt")
 
     daemon.stop()
     shutil.rmtree(rig.assets)

@@ -264,7 +264,7 @@ def test_event_reasons(rig):
     rig.driver.create_vnpu(1, SMALL)
     rig.annotate_node({"hami.io/mutex.lock": "2026-03-02T10:00:00Z,default,gone", "ascend-device-plugin/cordon": "2"})
     rig.start_plugin("--check_idle_vnpu_interval=1")
-    for reason in ("ChipFenced", "VNPUReclaimed", "DeadLockReleased", "ChipsMissing", "ChipCordoned"):
+    for reason in ("ChipFenced", "UnknownVNPU", "DeadLockReleased", "ChipsMissing", "ChipCordoned"):
         until(lambda reason=reason: rig.events(reason))
     rig.driver.set(0, health=0)
     rig.annotate_node({"ascend-device-plugin/cordon": "no-such-chip"})
@@ -352,6 +352,7 @@ METRICS_0_2_0 = {
 METRICS_0_3_0 = {
     "ascend_device_plugin_starts_blocked_total": set(),
     "ascend_device_plugin_chips": set(),
+    "ascend_device_plugin_chip_faults_total": {"id", "device_uuid"},
     "ascend_device_plugin_chip_cordoned": {"id", "device_uuid"},
     "container_npu_utilization": EXPORTER_CONTAINER,
     "container_npu_used_memory": EXPORTER_CONTAINER,
