@@ -24,13 +24,17 @@ WORD = "Ascend910B3"
 SMALL = "vir05_1c_16g"
 LARGE = "vir10_3c_32g"
 PROGRAM_FILES = ("ascend_device_plugin.py", "deviceplugin_pb2.py", "deviceplugin_pb2_grpc.py")
-# The daemon, with a listing of vNPUs twice a second.
-LISTING_OFTEN = (
-    sys.executable,
-    "-c",
-    f"import sys; sys.path.insert(0, {str(PROJECT)!r}); import ascend_device_plugin as plugin; "
-    "plugin.SLOW_POLL_SECONDS = 0.5; plugin.run()",
-)
+
+
+def with_constants(**constants):
+    """The command that runs the daemon with shorter timers."""
+    lines = [f"import sys; sys.path.insert(0, {str(PROJECT)!r})", "import ascend_device_plugin as plugin"]
+    for name, value in constants.items():
+        lines += [f"plugin.{name}", f"plugin.{name} = {value}"]  # the first fails if there is no such constant
+    return (sys.executable, "-c", "\n".join([*lines, "plugin.run()"]))
+
+
+LISTING_OFTEN = with_constants(SLOW_POLL_SECONDS=0.5)
 
 
 def pytest_configure(config):

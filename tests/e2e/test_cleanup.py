@@ -124,6 +124,8 @@ def running_on_after_a_forced_deletion(cluster, ask):
     pod["spec"]["terminationGracePeriodSeconds"] = PATIENCE_SECONDS
     uid = cluster.create_pod(pod)["metadata"]["uid"]
     assert cluster.wait_for_pod("job")["phase"] == "Running"
+    if ask.template:
+        cluster.driver.create_vnpu(0, ask.template)  # as the runtime does, while the kubelet still has the reply
     task = cluster.find_task("job")
     cluster.api("DELETE", f"{PODS_PATH}/job")  # the kubelet keeps to this grace period, once it has begun
     until(lambda: cluster.events("Killing", about="job"), PATIENCE_SECONDS, every=0.1)
@@ -140,7 +142,7 @@ def running_on_after_a_forced_deletion(cluster, ask):
 def test_force_deleted_pod_keeps_its_vnpu_beside_a_namesake_until_its_container_ends(cluster):
     start_cleaning_plugin(cluster)
     with running_on_after_a_forced_deletion(cluster, cluster.ask(0, template=SMALL)):
-        old = cluster.driver.create_vnpu(0, SMALL)
+        (old,) = cluster.driver.vnpus()
         new = cluster.driver.create_vnpu(7, SMALL)
         assert stays(lambda: cluster.driver.vnpus() == {old, new}, SEVERAL_PASSES_SECONDS)
     until(lambda: cluster.driver.vnpus() == {new}, PATIENCE_SECONDS)

@@ -9,9 +9,18 @@ import pytest
 
 from testbed.cluster import NODE, PATIENCE_SECONDS
 from testbed.process import until
-from tests.e2e.conftest import LARGE, SMALL, WORD, assert_runs_right, identify, restart_kubelet_with_plugin_first
+from tests.e2e.conftest import (
+    LARGE,
+    SMALL,
+    WORD,
+    assert_runs_right,
+    identify,
+    restart_kubelet_with_plugin_first,
+    with_constants,
+)
 
 STANDALONE_WORD = "Ascend910"
+REPORTING_OFTEN = with_constants(REPORT_SECONDS=2)  # each report also reads the cordon
 
 
 @pytest.fixture
@@ -44,7 +53,7 @@ def list_chips_held(cluster, name):
 
 @pytest.mark.parametrize("reason", ["cordon", "filter"])
 def test_under_a_scheduler_a_withheld_chips_pod_runs_on_and_a_new_one_is_refused(cluster, node_config, reason):
-    cluster.start_plugin(f"--node_config_file={node_config}")
+    cluster.start_plugin(f"--node_config_file={node_config}", command=REPORTING_OFTEN)
     assert_runs_right(cluster, "job", cluster.ask(2, template=SMALL, init=True), cluster.ask(2, template=SMALL))
     before = identify(cluster, "job")
     # An older kubelet may have given the pod a device ID of another chip.
@@ -82,7 +91,7 @@ def test_pod_runs_on_when_the_count_of_containers_per_chip_falls_below_its_devic
 
 @pytest.mark.parametrize("reason", ["cordon", "filter"])
 def test_in_standalone_mode_a_withheld_chip_stays_healthy_only_while_its_pod_runs(cluster, node_config, reason):
-    cluster.start_plugin("--standalone", f"--node_config_file={node_config}")
+    cluster.start_plugin("--standalone", f"--node_config_file={node_config}", command=REPORTING_OFTEN)
     cluster.assign("job", cluster.ask(0, init=True), cluster.ask(0), lock=False, assigned=False)
     assert cluster.wait_for_pod("job")["phase"] == "Running"
     before = identify(cluster, "job")
