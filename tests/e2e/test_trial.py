@@ -99,7 +99,6 @@ def test_job_reports_on_a_served_node_and_writes_nothing(cluster, served, source
     follow(cluster, IN_CLUSTER, directory=source)
 
     report = read_report(source)
-    assert [title for title in report if title and f"\n| {title} |" not in GUIDE] == []
     assert list(report)[-1] == "Verdict"
     assert report["Verdict"].startswith("this node can switch after")  # the vNPU that no pod made withholds a chip
     assert re.search(r"^kubelet: .*{}\.{}".format(*cluster.version), report["Node"], re.MULTILINE)
@@ -115,6 +114,7 @@ def test_job_reports_on_a_served_node_and_writes_nothing(cluster, served, source
     assert len(cluster.driver.init_pids()) > inits  # so the driver's record does cover the trial
     assert describe_state(cluster) == before
     assert_runs_right(cluster, "next", cluster.ask(4))
+    assert [title for title in report if title and f"\n| {title} |" not in GUIDE] == []
 
 
 def test_job_may_read_the_pod_that_holds_the_node_lock(cluster, node, go_plugin, source):
