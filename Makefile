@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv/ and build/. docs/testing.md describes them.
+# Each target sets up what it needs in .venv/ and build/. docs/contributing.md describes them.
 PYTHON ?= python3
 IMAGE ?= localhost/ascend-device-plugin:v$(VERSION)
 BUILDER ?= $(if $(shell command -v docker),docker,buildah)
@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE # or each of the test workers would compile eve
 export GRPC_VERBOSITY := ERROR
 export GRPC_ENABLE_FORK_SUPPORT := 0
 
-.PHONY: demo test lint e2e test-packaging soak guards bench cluster-tools proto image bundle bundle-amd64 bundle-arm64 clean
+.PHONY: demo test lint e2e test-packaging soak bench cluster-tools proto image bundle bundle-amd64 bundle-arm64 clean
 
 demo: .venv/dev
 	@$(RUN) -m testbed.demo
@@ -41,9 +41,6 @@ test-packaging: .venv/dev
 
 soak: .venv/dev
 	$(RUN) -m testbed.soak $(ARGS)
-
-guards: .venv/dev
-	$(RUN) -m testbed.guards $(ARGS)
 
 bench: .venv/dev cluster-tools
 	testbed/sandbox.sh $(RUN) -u -m testbed.bench $(ARGS)
