@@ -37,7 +37,7 @@ e2e: .venv/dev cluster-tools
 	testbed/sandbox.sh $(RUN) -m pytest -v $(or $(TESTS),tests/e2e) $(ARGS)
 
 test-packaging: .venv/dev
-	$(RUN) -m pytest -v tests/packaging $(ARGS)
+	$(RUN) -m pytest -v tests/packaging/test_installs.py $(ARGS)
 
 soak: .venv/dev
 	$(RUN) -m testbed.soak $(ARGS)

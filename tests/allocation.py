@@ -50,3 +50,12 @@ def format_usage(used_bytes):
     struct.pack_into("<iiQ", content, 1080, 7, 7007, used_bytes)
     struct.pack_into("<I", content, 1080 + 72, 1)
     return bytes(content)
+
+
+def read_chips(reply):
+    return sorted(map(int, reply.envs["ASCEND_VISIBLE_DEVICES"].split(",")))
+
+
+def allocate(rig, name="job", chips=(0,), **ask):
+    """The reply for a new pod. In standalone mode the kubelet chooses as many chips."""
+    return rig.admit(rig.assign(name, rig.ask(*chips, **ask), lock=False))["c0"]

@@ -1,8 +1,11 @@
-"""Shorthands for the tests that run --check or ask the probes."""
+"""Shorthands for the tests that run --check or the trial, or ask the probes."""
 
 import re
 
 from testbed.rig import fetch
+
+SECTIONS = ["Node", "Offer", "Containers", "vNPUs that would be destroyed", "Chips", "Findings"]  # in any order
+QUICK_TRIAL = {"Trial.CHIP_SECONDS": 4}  # how long it waits for a call that hangs
 
 
 def check(process, code, *patterns):
@@ -35,5 +38,28 @@ def run_check(rig, code, *patterns, flags=()):
     return check(rig.launch_plugin("--check", *mode, *flags), code, *patterns)
 
 
+def list_warnings(rig, *flags):
+    return list_findings(run_check(rig, 0, flags=flags), "warn")
+
+
 def status_of(rig, path):
     return fetch(f"http://{rig.metrics_address}{path}")[0]
+
+
+def read_report(process):
+    assert process.wait() == 0
+    first, *others, last = re.findall("^== (.*) ==$", process.log(), re.MULTILINE)
+    assert (first, sorted(others), last) == ("Driver calls", sorted(SECTIONS), "Verdict")
+    return process.log()
+
+
+def run_trial(rig, *flags):
+    return read_report(rig.launch_plugin("--trial", *flags))
+
+
+def read_section(report, title):
+    return report.partition(f"== {title} ==\n")[2].partition("\n== ")[0]
+
+
+def list_missing_rows(text, *patterns):
+    return [pattern for pattern in patterns if not re.search(f"^{pattern}$", text, re.MULTILINE)]

@@ -1,7 +1,11 @@
-"""Shorthands for the tests, most of them for those of the pure core."""
+"""Shorthands for the tests: first those for the pure functions, then those for a simulated node."""
 
+import socket
 import time
+from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
 
 import ascend_device_plugin as plugin
 import deviceplugin_pb2 as pb
@@ -12,6 +16,7 @@ from testbed.scheduler import make_pod
 DATA = Path(__file__).parent / "data"
 HEALTHY = ({"Healthy"}, True, 4)  # Rig.offer of a 910B3
 UNHEALTHY = ({"Unhealthy"}, False, 0)
+BOTH_MODES = pytest.mark.parametrize("mode", [[], ["--standalone"]], ids=["scheduler", "standalone"])
 
 
 def load_config(text=None, nodes="", node_name="npu-node-a", standalone=False):
@@ -79,3 +84,25 @@ def stays(condition, seconds):
     while time.monotonic() < end and condition():
         time.sleep(0.02)
     return condition()
+
+
+@contextmanager
+def listening(path):
+    with socket.socket(socket.AF_UNIX) as other:
+        other.bind(str(path))
+        other.listen()
+        yield
+
+
+def make_file(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(0o755)
+
+
+def make_host_files(rig, *paths):
+    for path in paths:
+        make_file(rig.host / path.lstrip("/"))
+
+
+def count_reports(rig):
+    return sum(request.startswith("PATCH /api/v1/nodes/") for request in rig.api.requests)

@@ -128,7 +128,7 @@ def test_amd64_bundle_runs_the_demo_and_tests_from_its_own_wheels(tmp_path):
     pytest_there = [".venv/bin/python", "-m", "pytest", "-q"]
     as_make_test = {**NO_INDEX, "GRPC_ENABLE_FORK_SUPPORT": "0"}  # with it on, gRPC can abort a child of Python 3.9
     assert "tests collected" in run(*pytest_there, "--collect-only", cwd=bundle, env=as_make_test)
-    assert "passed" in run(*pytest_there, "tests/test_examples.py", cwd=bundle, env=as_make_test)
+    assert "passed" in run(*pytest_there, "tests/packaging/test_manifests.py", cwd=bundle, env=as_make_test)
 
 
 def test_bundle_has_every_file_and_target_that_its_docs_name(tmp_path):

@@ -13,7 +13,7 @@ from testbed.kubelet import AdmissionError, StartError
 from testbed.process import until
 from testbed.scheduler import LOCK, format_lock
 from tests.allocation import FOR_EVER, LARGE, SMALL, envs_of, expect_refusal, sliced, wait_for_outcome, whole
-from tests.helpers import UNHEALTHY, stays
+from tests.helpers import UNHEALTHY, count_reports, stays
 
 HANDSHAKE = "hami.io/node-handshake-Ascend910B3"
 
@@ -267,6 +267,61 @@ def test_limit_is_read_as_the_kubelet_reads_it(rig):
         assert envs_of(rig.admit(rig.bind(pod, lock=False))) == [whole(number, number + 4)]
 
 
+def count_consistent_lists(rig):
+    lists = [request for request in rig.api.requests if request.startswith("GET /api/v1/pods")]
+    return sum("resourceVersion=0" not in request for request in lists)
+
+
+def test_usual_pod_needs_only_the_cache_and_one_list_from_the_kubelet_and_causes_no_warning(rig):
+    daemon = rig.start_plugin()
+    assert rig.run_pod("job", rig.ask(1)) == [whole(1)]
+    assert count_consistent_lists(rig) == 0
+    assert rig.kubelet.list_calls == ["Allocate"]
+    daemon.wait_for_log("pod default/job container c0: ")
+    assert "ASCEND_VISIBLE_DEVICES" not in daemon.log().replace("ASCEND_VISIBLE_DEVICES=1", "")
+
+
+def test_without_pod_resources_the_cache_is_not_trusted(make_rig):
+    rig = make_rig(pod_resources=False)
+    rig.start_plugin()
+    rig.assign("deleted", rig.ask(1), lock=False)
+    rig.api.freeze_cache()
+    rig.api.delete_pod("deleted")
+    assert rig.run_pod("job", rig.ask(2)) == [whole(2)]
+
+
+def test_only_candidate_does_not_wait_for_rejections_to_show(make_rig):
+    rig = make_rig(kubelet_version="1.29.4")
+    rig.start_plugin()
+    with pytest.raises(AdmissionError, match="no NPU assigned"):
+        rig.admit(rig.assign("stray", rig.ask(1), lock=False, assigned=False))
+    assert count_consistent_lists(rig) == 1
+
+
+def test_new_kubelet_has_no_rejections_to_wait_for_and_the_bind_time_does_not_count(rig):
+    rig.start_plugin()
+    first = rig.assign("first", rig.ask(1), lock=False)
+    namesake = rig.make_pod("namesake", rig.ask(2))
+    namesake["metadata"]["annotations"]["hami.io/bind-time"] = "1"
+    rig.kubelet.add_pod(rig.bind(namesake, lock=False))
+    assert envs_of(rig.admit(first)) == [whole(1)]
+    assert count_consistent_lists(rig) == 1
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"list_delay_seconds": 4}, {"list_error": grpc.StatusCode.DEADLINE_EXCEEDED}],
+    ids=["we notice first", "the kubelet notices first"],
+)
+def test_list_that_outlasts_the_deadline_is_not_called_again(rig, fault):
+    rig.set_constants(ALLOCATE_SECONDS=3)
+    rig.start_plugin()
+    vars(rig.kubelet).update(fault)
+    with pytest.raises(AdmissionError, match="DEADLINE_EXCEEDED"):
+        rig.admit(rig.assign("job", rig.ask(1)))
+    assert rig.kubelet.list_calls == ["Allocate"]
+
+
 # --- Preferred devices ---
 
 
@@ -363,7 +418,7 @@ def test_refusal_of_an_unassigned_pod_names_its_scheduler_and_prompts_a_report_a
     rig.set_constants(REPORT_SECONDS=600)
     rig.start_plugin()
 
-    def count_reports():
+    def count_reports(rig):
         return rig.api.requests.count("PATCH /api/v1/nodes/npu-node-a")
 
     def refuse(name, scheduler, scheduled=True):
@@ -384,8 +439,8 @@ def test_refusal_of_an_unassigned_pod_names_its_scheduler_and_prompts_a_report_a
     assert "devices.ascend.enabled" in refuse("hami", "hami-scheduler")
     for number in range(5):
         assert "Volcano knows no chips" in refuse(f"job-{number}", "volcano")
-        assert stays(lambda: count_reports() <= 1 + (time.monotonic() - started) // 5, 0.2)
-    until(lambda: count_reports() >= 2)
+        assert stays(lambda: count_reports(rig) <= 1 + (time.monotonic() - started) // 5, 0.2)
+    until(lambda: count_reports(rig) >= 2)
 
 
 def test_container_that_overrides_its_chips_is_served_with_a_warning(rig):
@@ -394,3 +449,12 @@ def test_container_that_overrides_its_chips_is_served_with_a_warning(rig):
     pod["spec"]["containers"][0]["env"] = [{"name": "ASCEND_VISIBLE_DEVICES", "value": ""}]
     assert envs_of(rig.admit(rig.bind(pod))) == [whole(1)]
     daemon.wait_for_log("WARNING .*default/job.*ASCEND_VISIBLE_DEVICES")
+
+
+def test_refusal_prompts_one_report_and_no_second_when_the_pause_ends(rig):
+    rig.set_constants(REQUESTED_REPORT_SECONDS=1, REPORT_PAUSE_SECONDS=0, REPORT_SECONDS=600)
+    rig.start_plugin()
+    with pytest.raises(AdmissionError):
+        rig.admit(rig.assign("stray", rig.ask(1), lock=False, assigned=False))
+    until(lambda: count_reports(rig) == 2)
+    assert stays(lambda: count_reports(rig) == 2, 2)

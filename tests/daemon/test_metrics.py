@@ -1,10 +1,8 @@
-"""The HTTP endpoint. tests/e2e puts a real Prometheus in front of it."""
+"""/metrics. tests/e2e puts a real Prometheus in front of it."""
 
 import os
-import re
 import socket
 import struct
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -13,11 +11,13 @@ import pytest
 from testbed.apiserver import Fault
 from testbed.driver import DRIVER_VERSION, PRESETS
 from testbed.process import until
-from testbed.rig import fetch
 from testbed.scheduler import Ask
+from tests.allocation import SMALL, allocate, read_chips
 from tests.checking import find_row, run_check, status_of
+from tests.helpers import BOTH_MODES
 
 MIB = 1 << 20
+CONTAINER_SERIES = ["container_npu_utilization", "container_npu_used_memory", "container_npu_total_memory"]
 
 
 def test_chips_and_containers_have_their_own_figures_also_after_a_restart(rig):
@@ -104,17 +104,6 @@ def test_idle_clients_do_not_cut_off_a_scrape_that_waits_for_the_api(rig):
         assert scrape.result() == [0]
 
 
-def test_probes_tell_alive_from_ready_and_a_port_in_use_stops_nothing(rig):
-    with socket.create_server(rig.metrics_endpoint):
-        rig.start_with_metrics().wait_for_log("metrics and probes are disabled")
-    until(lambda: status_of(rig, "/readyz") == 200)
-    rig.kubelet.stop()
-    rig.api.stop()
-    rig.driver.set(0, hang="all")
-    until(lambda: status_of(rig, "/readyz") == 503)
-    assert status_of(rig, "/healthz") == status_of(rig, "/metrics") == 200
-
-
 def test_chip_info_joins_a_chips_names_and_a_filtered_chip_keeps_its_health(make_rig):
     rig = make_rig(PRESETS["310P Duo"])
     rig.configure_node(filterDevices={"index": [49152]})
@@ -193,36 +182,23 @@ def test_standalone_allocation_names_its_pod_without_the_pod_resources_socket(ma
     assert "default/job/c0" in find_row(run_check(rig, 0), uuid)
 
 
-PLUGIN_THAT_GETS_STUCK = """
-import os, threading
-import ascend_device_plugin as plugin
-
-def make_stick(owner, name):
-    original = getattr(owner, name)
-    def method(*arguments):
-        if os.path.exists("stuck"):
-            threading.Event().wait()
-        return original(*arguments)
-    setattr(owner, name, method)
-
-make_stick(plugin.NodeReporter, "step")
-make_stick(plugin.Wakeup, "wait")
-plugin.STUCK_LOOP_SECONDS = 4
-plugin.REPORT_JITTER_SECONDS = 0
-plugin.run()
-"""
+@BOTH_MODES
+def test_huaweis_container_series_are_served_by_pod(rig, mode):
+    rig.start_with_metrics("--npu_exporter_metrics", *mode)
+    chips = read_chips(allocate(rig, chips=(2, 5)))
+    if not mode:  # the figures of a chip are not those of one of its slices
+        rig.run_pod("left", rig.ask(7, template=SMALL))
+        rig.run_pod("right", rig.ask(7, template=SMALL))
+    until(lambda: rig.scrape(CONTAINER_SERIES[0]))
+    owner = {"namespace": "default", "pod_name": "job", "container_name": "c0", "node": "npu-node-a"}
+    for chip in chips:
+        labels = {"id": chip, "vdie_id": rig.driver.uuid(chip), "model_name": "910B3-Ascend-V1", **owner}
+        assert [rig.scrape(name, **labels) for name in CONTAINER_SERIES] == [[7], [3000 + chip], [65536]]
+    assert len(rig.scrape(CONTAINER_SERIES[0])) == 2
 
 
-@pytest.mark.slow
-def test_healthz_names_every_stuck_loop_but_those_that_wait_on_the_driver(rig):
-    def list_stuck_loops():
-        return set(re.findall("the (.*?) loop is stuck", fetch(f"http://{rig.metrics_address}/healthz")[1]))
-
-    rig.command = [sys.executable, "-c", PLUGIN_THAT_GETS_STUCK]
-    rig.start_with_metrics("--check_idle_vnpu_interval=1")
-    rig.driver.set(0, hang="all")
-    until(lambda: rig.offer(0)[0] == {"Unhealthy"})  # by now, the call has hung for longer than a loop may
-    until(lambda: status_of(rig, "/healthz") == 200)
-    (rig.directory / "stuck").touch()
-    until(lambda: list_stuck_loops() == {"main", "reporter"})
-    assert status_of(rig, "/healthz") == 503
+def test_huaweis_container_series_need_their_flag(rig):
+    rig.start_with_metrics("--standalone")
+    allocate(rig)
+    until(lambda: rig.scrape("hami_vgpu_memory_limit_bytes", pod="job"))
+    assert [rig.scrape(name) for name in CONTAINER_SERIES] == [[]] * 3

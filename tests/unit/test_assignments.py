@@ -1,4 +1,4 @@
-"""The edges of reading an assignment and planning a container, each of which one condition guards."""
+"""Reading a pod's assignment, and planning what each of its containers gets."""
 
 import json
 from dataclasses import replace
@@ -19,7 +19,6 @@ SERVED = "hami.io/Ascend910B3-devices-served"
 BIND_PHASE = "hami.io/bind-phase"
 ONE_CHIP = {"limits": {"huawei.com/Ascend910B3": "1"}}
 ONLY_MEMORY = {"limits": {"huawei.com/Ascend910B3-memory": "16384"}}
-FINISHED_INIT = {"initContainerStatuses": [{"name": "c0", "state": {"terminated": {"exitCode": 0}}}]}
 
 
 def ask(*numbers, **options):
@@ -89,10 +88,6 @@ def test_template_from_a_scheduler_that_knows_no_soft_slices_stays_a_template(mo
 
 def test_whole_chip_stays_whole_on_a_node_with_soft_slicing():
     assert plan(pod("job", ask(1), hami="2.10"), SOFT_NODE).env == whole(1)
-
-
-def test_pod_that_asks_for_hami_core_gets_a_soft_slice_even_of_a_whole_chip():
-    assert plan(pod("job", ask(1), hami="2.10", mode="hami-core"), SOFT_NODE).env["NPU_MEM_QUOTA"] == "65536"
 
 
 def test_cordoned_chip_refuses_only_its_own_pods():

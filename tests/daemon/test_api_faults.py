@@ -178,3 +178,21 @@ def test_outage_costs_at_most_30_requests_in_30_seconds_and_no_slower_allocate_a
     assert envs_of(rig.admit(rig.assign("job", rig.ask(1)))) == [whole(1)]
     assert rig.kubelet.prefer_seconds + rig.kubelet.allocate_seconds < 2
     until(lambda: rig.offer(7) == UNHEALTHY and rig.events("ChipFenced") and not rig.lock())
+
+
+def test_retry_after_that_outlasts_the_deadline_is_not_waited_for(rig):
+    rig.set_constants(ALLOCATE_SECONDS=3)
+    rig.start_plugin()
+    rig.api.faults.append(Fault("GET /api/v1/pods", status=429, retry_after=10))
+    rig.kubelet.add_pod(rig.assign("job", rig.ask(1)))
+    with pytest.raises(AdmissionError, match="429"):
+        rig.kubelet.allocate(rig.kubelet.healthy()[:1])
+
+
+def test_lock_that_was_released_is_not_looked_into_again_while_reports_fail(rig):
+    rig.set_constants(REPORT_SECONDS=1, REPORT_JITTER_SECONDS=0, LOCK_GRACE_SECONDS=0.1)
+    rig.annotate_node({LOCK: format_lock("gone")})
+    rig.start_plugin().wait_for_log("released the node lock")
+    rig.api.faults.append(Fault("PATCH .*/nodes/", times=FOR_EVER, status=400))
+    rig.api.requests.clear()
+    assert stays(lambda: not any(request.startswith("GET /api/v1/nodes/") for request in rig.api.requests), 2.5)

@@ -9,11 +9,14 @@ from contextlib import suppress
 
 import pytest
 
+import deviceplugin_pb2 as pb
 from testbed.apiserver import Fault
 from testbed.kubelet import AdmissionError
 from testbed.process import run, until
 from tests.allocation import LARGE, envs_of, whole
-from tests.helpers import stays
+from tests.helpers import BOTH_MODES, stays
+from tests.preludes import drop_capabilities
+from tests.restarts import keeps_running
 
 F_SETPIPE_SZ = 1031
 FAILING_INOTIFY = "#include <errno.h>\nint inotify_init1(int flags) { errno = EMFILE; return -1; }"
@@ -171,3 +174,47 @@ def test_dead_thread_ends_the_process(rig):
     daemon = rig.launch_plugin()
     assert daemon.wait() == 1
     daemon.wait_for_log("died, so the plugin exits")
+
+
+def test_calls_cannot_hold_up_the_exit_for_ever(rig):
+    rig.set_constants(NEXT_CALL_SECONDS=600, ALLOCATE_SECONDS=0)
+    daemon = rig.start_plugin("--standalone")
+    rig.run_pod("job", rig.ask(0))
+    assert daemon.stop() == 0
+
+
+def test_standalone_plugin_answers_other_callers_and_keeps_the_kubelets_stream(rig):
+    rig.start_plugin("--standalone")
+    stream = rig.kubelet.plugin.ListAndWatch(pb.Empty())
+    assert len(next(stream).devices) == 8
+    stream.cancel()
+    assert stays(lambda: len(rig.kubelet.registrations) == 1, 0.5)
+    rig.driver.set(0, health=2)
+    until(lambda: len(rig.kubelet.healthy()) == 7)
+
+
+def test_exit_waits_for_the_call_about_a_pods_next_container(rig):
+    rig.set_constants(NEXT_CALL_SECONDS=600)
+    daemon = rig.start_plugin("--standalone")
+    rig.run_pod("job", rig.ask(0))
+    daemon.popen.terminate()
+    assert keeps_running(daemon, 1.5)
+
+
+def test_pause_before_the_next_register_holds_until_the_kubelet_is_new(rig):
+    rig.set_constants(**{"KubeletRegistration.FIRST_PAUSE_SECONDS": 20})
+    rig.start_plugin()
+    rig.kubelet.hang_up()
+    assert stays(lambda: len(rig.kubelet.registrations) == 1, 1)
+    rig.kubelet.restart()
+    until(lambda: len(rig.kubelet.registrations) == 2, 15)
+
+
+@BOTH_MODES
+def test_daemon_gives_the_systems_error_for_kubelet_sock_and_registers_once_it_may(rig, mode):
+    drop_capabilities(rig)
+    (rig.kubelet.directory / "kubelet.sock").chmod(0)
+    line = rig.launch_plugin(*mode).wait_for_log(r"(WARNING|ERROR).*kubelet\.sock")
+    assert "Permission denied" in line and "is it running" not in line
+    (rig.kubelet.directory / "kubelet.sock").chmod(0o700)
+    rig.wait_for_registration(1)

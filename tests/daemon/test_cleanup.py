@@ -477,6 +477,27 @@ def test_go_plugins_flags_can_only_make_clean_up_wait_longer(rig, flags, passes,
     assert time.monotonic() - idle_since >= seconds
 
 
+def test_without_a_kubelet_the_log_says_so_and_nothing_is_cleaned_up(rig):
+    daemon = rig.start_plugin(EVERY_SECOND)
+    vnpu_id = leak(rig, 0, used=1)
+    rig.kubelet.stop()
+    daemon.wait_for_log("waiting for the kubelet to create")
+    set_idle(rig, vnpu_id)
+    assert stays(lambda: vnpu_id in rig.driver.vnpus(), THREE_PASSES_SECONDS)
+    rig.kubelet.start()
+    wait_until_destroyed(rig, vnpu_id)
+
+
+def test_clean_up_lists_no_pods_for_a_running_pods_directory_or_under_a_rejected_config(rig):
+    daemon = rig.start_plugin(EVERY_SECOND)
+    rig.run_pod("job", rig.ask(0))
+    rig.node_config_file.write_text("nodes: [")
+    daemon.wait_for_log("the last good config stays")
+    (rig.host / SOFT_HOME / f"containers/{rig.pod('job')['metadata']['uid']}_c0").mkdir(parents=True)
+    rig.driver.create_vnpu(1, SMALL)
+    assert stays(lambda: count_lists(rig) == 0, THREE_PASSES_SECONDS)
+
+
 # --- Directories ---
 
 

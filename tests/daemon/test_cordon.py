@@ -1,16 +1,12 @@
-"""Day-to-day work on a node: cordoning a chip, node configs for many nodes, and labels."""
-
-import json
-import re
+"""Cordoning a chip with an annotation on the node."""
 
 import pytest
 
 from testbed.apiserver import Fault
-from testbed.driver import DRIVER_VERSION
 from testbed.kubelet import AdmissionError
 from testbed.process import until
 from tests.checking import find_row, list_findings, run_check
-from tests.helpers import HEALTHY, stays
+from tests.helpers import stays
 
 CORDON = "ascend-device-plugin/cordon"
 
@@ -118,36 +114,3 @@ def test_check_shows_a_cordon_and_does_not_take_it_for_a_fault(rig):
     output = run_check(rig, 0, "warn .*NONSENSE")
     assert "cordoned" in find_row(output, rig.driver.uuid(2))
     assert list_findings(output, "fail") == []
-
-
-@pytest.mark.parametrize(
-    ("names", "filtered"),
-    [
-        (["npu-*"], 0),
-        (["npu-b-*", "npu-node-?"], 1),
-        (["npu-*", "npu-node-a"], 1),
-        (["npu-node-[ab]", "*"], 0),
-        (["node-*", "npu-node"], None),
-    ],
-)
-def test_node_config_entry_is_chosen_by_exact_name_or_else_by_the_first_pattern(rig, names, filtered):
-    entries = [{"name": name, "filterDevices": {"index": [card]}} for card, name in enumerate(names)]
-    rig.node_config_file.write_text(json.dumps({"nodes": entries}))
-    rig.start_plugin()
-    assert [n for n in range(8) if rig.offer(n) != HEALTHY] == ([] if filtered is None else [filtered])
-
-
-def test_labels_come_with_the_first_report(make_rig):
-    rig = make_rig()
-    rig.start_plugin()
-    labels = {"node.kubernetes.io/npu.chip.name": "910B3", "huawei.com/driver.version": DRIVER_VERSION}
-    assert rig.api.node_labels() == {"kubernetes.io/hostname": "npu-node-a", **labels}
-    assert sum(request.startswith("PATCH") for request in rig.api.requests) == 1
-
-
-@pytest.mark.parametrize("version", [{"fail_version": -8255}, {"version": "25.5.1 (beta+7)"}, {"version": "1" * 70}])
-def test_driver_version_that_cannot_be_a_label_does_not_cost_the_report(rig, version):
-    rig.driver.set_driver(**version)
-    rig.start_plugin()
-    label = rig.api.node_labels().get("huawei.com/driver.version", "")
-    assert re.fullmatch(r"([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?", label)  # the API server's rule

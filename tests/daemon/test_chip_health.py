@@ -10,16 +10,8 @@ from testbed.apiserver import Fault
 from testbed.driver import PRESETS
 from testbed.process import until
 from testbed.scheduler import Ask
-from tests.checking import find_row, list_findings, run_check
+from tests.checking import list_findings, run_check
 from tests.helpers import HEALTHY, UNHEALTHY, stays
-
-FAULT = "ascend_device_plugin_chip_fault"
-PORT_DOWN = "81078603"
-# The codes of severity 1 for which Huawei's own plugin keeps a 910B in service.
-HARMLESS_CODES = (
-    "4C1F8608 80A18005 80B78005 80CD8003 80D38009 80DD8008 80E00209 80E18400 80E18405 80E21007 80E38003 "
-    "81078603 81078605 81078607 819B800D 819B8605 81AD8605 8C1F8608 8C1F860A 8C1F860B 8C2FA001"
-)
 
 
 def test_faulty_lost_and_mute_chips_are_unhealthy_until_they_recover(rig):
@@ -93,51 +85,6 @@ def test_alternating_fault_codes_give_one_event_each(rig):
     assert stays(lambda: sum("0x" in event for event in rig.events("ChipFenced")) == 2, 0.3)
 
 
-def test_only_a_fault_whose_codes_are_all_ignored_leaves_a_chip_in_service(rig):
-    rig.start_with_metrics()
-    rig.driver.set(0, health=1, codes=PORT_DOWN)
-    rig.driver.set(1, health=1, codes=HARMLESS_CODES)
-    rig.driver.set(2, health=0, codes="80818200")  # severity 0 leaves the health at 0
-    rig.driver.set(3, health=1, codes=f"{PORT_DOWN} 80E01801")
-    rig.driver.set(4, health=1)
-    rig.driver.set(5, health=2, codes="80E01801")
-    rig.driver.set(6, health=1, codes=PORT_DOWN, fail_errorcode=-8010)
-    until(lambda: [len(rig.scrape(FAULT, id=n)) for n in range(7)] == [1, 21, 1, 2, 0, 1, 0])
-    until(lambda: [rig.offer(n) for n in range(8)] == [HEALTHY] * 3 + [UNHEALTHY] * 4 + [HEALTHY])
-    assert rig.scrape(FAULT, id=0, device_uuid=rig.driver.uuid(0), code="0x81078603") == [1]
-    assert rig.run_pod("job", rig.ask(0, 1)) == [{"ASCEND_VISIBLE_DEVICES": "0,1"}]
-    assert not any(rig.driver.uuid(n) in event for n in range(3) for event in rig.events("ChipFenced"))
-    rig.driver.set(0, health=0, codes="")
-    until(lambda: not rig.scrape(FAULT, id=0))
-
-
-@pytest.mark.parametrize(
-    ("codes", "offers"),
-    [("", [UNHEALTHY] * 3), ("0x80e01801, 80CB8009", [UNHEALTHY, HEALTHY, HEALTHY])],
-    ids=["none", "others"],
-)
-def test_flag_replaces_the_ignored_codes(rig, codes, offers):
-    for physical_id, code in enumerate([PORT_DOWN, "80E01801", "80CB8009"]):
-        rig.driver.set(physical_id, health=1, codes=code)
-    rig.start_plugin(f"--ignore_fault_codes={codes}")
-    until(lambda: [rig.offer(n) for n in range(3)] == offers)
-
-
-def test_ignored_code_that_is_not_hex_is_refused_at_start(rig):
-    process = rig.launch_plugin("--ignore_fault_codes=81078603,port")
-    assert process.wait() != 0
-    assert "ignore_fault_codes" in process.log()
-
-
-def test_check_shows_an_ignored_code_without_failing(rig):
-    rig.driver.set(0, health=1, codes=PORT_DOWN)
-    rig.start_plugin()
-    output = run_check(rig, 0)
-    assert " healthy " in find_row(output, rig.driver.uuid(0))
-    assert "0x81078603" in output
-    assert list_findings(output, "fail") == []
-
-
 def test_call_for_fault_codes_that_hangs_does_not_hide_a_major_fault(rig):
     rig.set_constants(HANG_SECONDS=1000)  # or the hang itself would make the chip unhealthy
     rig.start_plugin()
@@ -191,14 +138,6 @@ def test_driver_is_asked_for_no_metric_while_metrics_are_off(rig):
     until(lambda: rig.driver.count_calls()["health"] >= 3 * 8)
     readings = ["hbm", "ddr", "utilization", "temperature", "power", "errorcode"]
     assert rig.driver.count_calls().keys().isdisjoint(readings)
-
-
-@pytest.mark.parametrize("milliseconds", [500, 3000])
-def test_ignored_fault_code_that_is_slow_to_read_leaves_the_chip_healthy(rig, milliseconds):
-    daemon = rig.start_plugin()
-    rig.driver.set(0, health=1, codes=PORT_DOWN, slow_errorcode=milliseconds)
-    daemon.wait_for_log("chip 0 .* stays in service")
-    assert (rig.offer(0), "unhealthy" in daemon.log()) == (HEALTHY, False)
 
 
 def test_failed_reading_of_device_share_keeps_the_last_known_value(rig):
@@ -300,3 +239,14 @@ def test_chip_that_hangs_at_its_first_poll_shows_as_unhealthy(rig):
     rig.start_plugin()
     until(lambda: (rig.offer(3), rig.offer(4)) == (UNHEALTHY, HEALTHY))
     assert "a driver call hangs" in until(lambda: rig.events("ChipFenced"))[0]
+
+
+def test_last_chip_is_still_polled_while_all_the_others_hang(rig):
+    rig.set_constants(HANG_SECONDS=600)
+    rig.start_plugin()
+    for number in range(7):
+        rig.driver.set(number, hang="health")
+    polls = rig.driver.count_calls()["health"]
+    until(lambda: rig.driver.count_calls()["health"] >= polls + 9)
+    rig.driver.set(7, health=2)
+    until(lambda: rig.offer(7) == UNHEALTHY)

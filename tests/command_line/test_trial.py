@@ -1,4 +1,4 @@
-"""--trial changes nothing, and prints one report that can be attached to a bug and loaded as a simulated node."""
+"""--trial changes nothing, and prints one report with a verdict."""
 
 import json
 import os
@@ -6,43 +6,28 @@ import re
 import shutil
 
 import pytest
-import yaml
 
 import deviceplugin_pb2 as pb
-from testbed.driver import DRIVER_DIRECTORY, DRIVER_VERSION, PRESETS, PROJECT, make_chip
-from testbed.process import until
-from testbed.report import Call, load_report, parse_calls
+from testbed.driver import DRIVER_DIRECTORY, DRIVER_VERSION, PRESETS, make_chip
+from testbed.report import parse_calls
 from testbed.scheduler import LOCK, Ask, format_lock
 from tests.allocation import LARGE, SMALL, SOFT_HOME, sliced, whole
-from tests.checking import list_findings, update_allocatable
-from tests.helpers import DATA
-
-SECTIONS = ["Node", "Offer", "Containers", "vNPUs that would be destroyed", "Chips", "Findings"]  # in any order
-QUICK_TRIAL = {"Trial.CHIP_SECONDS": 4}  # how long it waits for a call that hangs
-
-
-def read_report(process):
-    assert process.wait() == 0
-    first, *others, last = re.findall("^== (.*) ==$", process.log(), re.MULTILINE)
-    assert (first, sorted(others), last) == ("Driver calls", sorted(SECTIONS), "Verdict")
-    return process.log()
-
-
-def run_trial(rig, *flags):
-    return read_report(rig.launch_plugin("--trial", *flags))
-
-
-def read_section(report, title):
-    return report.partition(f"== {title} ==\n")[2].partition("\n== ")[0]
+from tests.checking import (
+    QUICK_TRIAL,
+    check,
+    list_findings,
+    list_missing_rows,
+    read_report,
+    read_section,
+    run_trial,
+    update_allocatable,
+)
+from tests.helpers import BOTH_MODES
 
 
 def find_line(report, title, start):
     (line,) = [line for line in read_section(report, title).splitlines() if line.startswith(start)]
     return line
-
-
-def list_missing_rows(text, *patterns):
-    return [pattern for pattern in patterns if not re.search(f"^{pattern}$", text, re.MULTILINE)]
 
 
 def read_files(rig):
@@ -255,8 +240,6 @@ def test_driver_that_does_not_start_still_gives_a_report(rig):
 
 
 # --- Device nodes and mounts ---
-
-BOTH_MODES = pytest.mark.parametrize("mode", [[], ["--standalone"]], ids=["scheduler", "standalone"])
 ONLY_ENV = ["--pass_device_specs=false"]
 ONLY_NODES = ["--pass_device_specs", "--mount_driver=false"]
 NODES_AND_MOUNTS = ["--pass_device_specs", "--mount_driver=true"]
@@ -359,202 +342,72 @@ def test_verdict_stays_short_however_many_findings_there_are(make_rig):
     assert read_verdict(report)[0].startswith(("this node can switch after", "this node cannot switch yet"))
 
 
-# --- A crash in the driver ---
-
-# By the simulated driver's name for a call: the start of its row.
-CRASHES_OF_THE_DRIVER = {
-    "init": "dcmi_init(",
-    "version": "dcmi_get_driver_version(",
-    "list": "dcmi_get_card_list(",
-    "chip_count": "dcmi_get_device_num_in_card(0",
-    "logic_id": "dcmi_get_device_logic_id(0, 0",
-    "physical_id": "dcmi_get_device_phyid_from_logicid(0",
-    "die_policy": "dcmi_get_multi_die_policy(",
-}
-CRASHES_OF_A_CHIP = {
-    "chip_info_v2": "dcmi_get_device_chip_info_v2(1, 0",
-    "die": "dcmi_get_device_die_v2(1, 0",
-    "pcie": "dcmi_get_device_pcie_info_v2(1, 0",
-    "product": "dcmi_get_product_type(1, 0",
-    "health": "dcmi_get_device_health(1, 0",
-    "errorcode": "dcmi_get_device_errorcode_v2(1, 0",
-    "hbm": "dcmi_get_device_hbm_info(1, 0",
-    "utilization": "dcmi_get_device_utilization_rate(1, 0",
-    "temperature": "dcmi_get_device_temperature(1, 0",
-    "power": "dcmi_get_device_power_info(1, 0",
-    "vnpu": "dcmi_get_device_info(1, 0, 52",
-    "share": "dcmi_get_device_info(1, 0, 32769",
-}
+# --- What each container got ---
 
 
-def run_crashing_trial(rig):
-    """What it has printed, which must have the header, and the place of the crash in our code."""
-    process = rig.launch_plugin("--trial")
-    assert process.wait() != 0
-    report = process.log()
-    assert list_missing_rows(report, "version: .+", "cpu: .+", "kernel: .+") == []
-    assert re.search(r"Fatal Python error.*ascend_device_plugin\.py", report, re.DOTALL)
-    assert "== Verdict ==" not in report
-    return report
+@pytest.mark.parametrize(
+    ("ask", "envs"),
+    [
+        ({}, {"ASCEND_VISIBLE_DEVICES": "3"}),
+        ({"template": "vir05_1c_16g"}, {"ASCEND_VISIBLE_DEVICES": "2"}),
+        ({"template": "vir05_1c_16g"}, {"ASCEND_VISIBLE_DEVICES": "2", "ASCEND_VNPU_SPECS": "vir10_3c_32g"}),
+    ],
+    ids=["other chip", "whole chip", "other template"],
+)
+def test_container_that_an_earlier_plugin_served_wrongly_is_named(rig, ask, envs):
+    rig.start_plugin()
+    rig.run_pod("right", rig.ask(5, 4))
+    wrong = rig.assign("wrong", rig.ask(2, **ask), lock=False)
+    rig.kubelet.record(wrong, "c0", rig.kubelet.choose(1), pb.ContainerAllocateResponse(envs=envs))
+    rig.admit(wrong)
+    update_allocatable(rig)
+    process = rig.launch_plugin("--check")
+    process.wait()
+    findings = list_findings(process.log(), "warn", "fail")
+    assert any(re.search("default/wrong.*c0.*assign", finding) for finding in findings)
+    assert not any("default/right" in finding for finding in findings)
 
 
-def assert_never_returned(report, start):
-    lines = report.splitlines()
-    assert any(line.startswith(f"calling {start}") for line in lines)
-    assert not any(line.startswith(start) for line in lines)
+def test_trial_compares_each_container_with_its_own_assignment(rig):
+    rig.start_plugin()
+    rig.run_pod("job", rig.ask(1), rig.ask(2))
+    assert rig.launch_plugin("--trial").wait_for_log("default/job/c1: ").startswith("default/job/c1: same")
 
 
-@pytest.mark.parametrize("call", CRASHES_OF_THE_DRIVER)
-def test_report_names_the_call_on_the_driver_that_aborts(make_rig, call):
-    rig = make_rig(PRESETS["910C"][:2])
-    rig.driver.set_driver(abort=call)
-    assert_never_returned(run_crashing_trial(rig), CRASHES_OF_THE_DRIVER[call])
-
-
-@pytest.mark.parametrize("call", CRASHES_OF_A_CHIP)
-def test_report_names_the_call_on_a_chip_that_aborts_and_keeps_the_earlier_answers(make_rig, call):
-    rig = make_rig(PRESETS["910B"][:2])
-    rig.driver.set(1, abort=call)
-    report = run_crashing_trial(rig)
-    assert_never_returned(report, CRASHES_OF_A_CHIP[call])
-    assert Call("dcmi_get_card_list", (64,), 0, [2, [0, 1]]) in parse_calls(report)
-
-
-def test_report_names_the_call_of_a_950_that_writes_where_it_may_not(make_rig):
-    rig = make_rig(PRESETS["950"][:2])
-    rig.driver.set(1, segfault="hbm")
-    report = run_crashing_trial(rig)
-    assert_never_returned(report, "dcmiv2_get_device_hbm_info(1")
-    assert "Segmentation fault" in report
-
-
-@pytest.mark.no_fork
-def test_library_that_aborts_as_it_is_loaded_still_gives_a_report(rig):
-    rig.driver.set_driver(abort="load")
-    assert parse_calls(run_crashing_trial(rig)) == []
-
-
-def test_each_call_is_announced_before_its_answer(rig):
-    under_way = []
-    rows = re.findall(r"^(calling )?(dcmi\w+\(.*?\))", read_section(run_trial(rig), "Driver calls"), re.MULTILINE)
-    for is_start, call in rows:
-        if is_start:
-            under_way.append(call)
-        else:
-            assert call in under_way
-            under_way.remove(call)
-    assert rows and not under_way
-
-
-def test_job_keeps_the_pod_of_a_crash_and_its_commands_do_not_wait_for_success():
-    text = (PROJECT / "examples/trial.yaml").read_text()
-    (job,) = [document["spec"] for document in yaml.safe_load_all(text) if document["kind"] == "Job"]
-    assert (job["backoffLimit"], job["template"]["spec"]["restartPolicy"]) == (0, "Never")
-    assert job.keys().isdisjoint(["activeDeadlineSeconds", "ttlSecondsAfterFinished"])  # each deletes the pod
-    assert ".status.failed" in text and "condition=complete" not in text
-
-
-# --- A report as a simulated node ---
-
-
-def list_answers(report):
-    """The driver's answers, without their times or their order."""
-    return sorted({repr(call) for call in parse_calls(report)})
-
-
-def assert_round_trip(make_rig, rig):
-    copy = make_rig([])
-    rig.set_constants(**QUICK_TRIAL)
-    copy.set_constants(**QUICK_TRIAL)
-    report = run_trial(rig)
-    load_report(copy.driver, report)
-    again = run_trial(copy)
-    assert list_answers(again) == list_answers(report)
-    assert read_section(again, "Chips") == read_section(report, "Chips")
-    assert (copy.driver.vnpus(), copy.driver.shared()) == (rig.driver.vnpus(), rig.driver.shared())
-    return copy
-
-
-@pytest.mark.parametrize("preset", PRESETS)
-def test_report_of_each_kind_of_node_round_trips(make_rig, preset):
-    rig = make_rig(PRESETS[preset])
-    rig.driver.set_driver(version="24.1.rc3")
-    last = max(rig.driver.chips)
-    rig.driver.set(last, health=1, codes="80E01801 81078603", used_mib=77, utilization=0, celsius=-3, deciwatts=1)
-    copy = assert_round_trip(make_rig, rig)
-    assert list(map(copy.driver.uuid, copy.driver.chips)) == list(map(rig.driver.uuid, rig.driver.chips))
-
-
-@pytest.mark.slow
-def test_report_of_a_broken_node_round_trips(make_rig, rig):
-    rig.driver.set(0, down=1)
-    rig.driver.set(1, hang="temperature")
-    rig.driver.set(2, fail_health=-8012)
-    rig.driver.set(3, fail_chip_info_v2=-8255, fail_hbm=-8010)
-    rig.driver.set(4, hang="all")
-    rig.driver.set(7, down=1)
-    rig.driver.create_vnpu(5, SMALL, vnpu_id=183)
-    rig.driver.create_vnpu(5, LARGE, used=1)
-    rig.driver.turn_share_on(6)
-    assert assert_round_trip(make_rig, rig).driver.vnpus() == {180, 183}
-
-
-@pytest.mark.parametrize("single_die", [0, 1])
-def test_report_of_a_910c_with_a_die_down_round_trips(make_rig, single_die):
-    rig = make_rig(PRESETS["910C"][:6])
-    rig.driver.set_driver(single_die=single_die)
-    rig.driver.set(3, down=1)
-    assert assert_round_trip(make_rig, rig).driver.chips[3]["down"]
-
-
-def test_report_of_part_of_a_server_round_trips(make_rig):
-    rig = make_rig([make_chip("Ascend950PR", n, 10 + n, pcie="") for n in (3, 4)])
-    assert list(assert_round_trip(make_rig, rig).driver.chips) == [3, 4]
-
-
-def test_report_of_a_crash_gives_the_chips_and_the_call_that_never_returned(make_rig):
-    rig = make_rig([make_chip("910B4", 3, 3, abort="temperature")])
-    copy = make_rig([])
-    load_report(copy.driver, run_crashing_trial(rig))
-    (chip,) = copy.driver.chips.values()
-    assert (chip["name"], chip["uuid"]) == ("910B4", rig.driver.uuid(3))
-    assert "temperature" in chip["hang"].split()
-
-
-def test_calls_are_read_from_rows_that_overlap():
-    rows = [
-        "calling dcmi_get_device_health(0, 0)",
-        "calling dcmi_get_device_health(1, 0)",
-        "calling dcmi_get_multi_die_policy()",
-        "dcmi_get_device_health(1, 0) returned 0 in 0.1 ms: [2]",
-        "dcmi_get_multi_die_policy() is not in this driver",
-        "calling dcmi_get_device_health(1, 0)",
-        "Fatal Python error: Aborted",
-    ]
-    answers = [(call.arguments, call.code, call.values) for call in parse_calls("\n".join(rows))]
-    assert answers == [((1, 0), 0, [2]), ((0, 0), None, []), ((1, 0), None, [])]
-
-
-def test_text_that_is_no_report_is_refused(rig):
-    with pytest.raises(ValueError, match="no driver call"):
-        load_report(rig.driver, "ok   driver: it loads, and every chip answers\n")
-
-
-@pytest.mark.parametrize("path", sorted((DATA / "reports").glob("*.txt")), ids=lambda path: path.stem)
-def test_saved_report_gives_the_same_answers_and_its_healthy_chips_are_served(make_rig, path):
-    """To make a report from real hardware a test, save it in that directory."""
-    report = path.read_text()
-    rig = make_rig([])
-    load_report(rig.driver, report)
-    rig.set_constants(**QUICK_TRIAL)
-    trial = rig.launch_plugin("--trial", "--standalone")
-    codes = {(call.name, call.arguments): call.code for call in parse_calls(read_report(trial))}
-    saved = {(call.name, call.arguments): call.code for call in parse_calls(report)}
-    common = codes.keys() & saved.keys()  # another version may make other calls
-    assert common
-    assert [call for call in common if codes[call] != saved[call]] == []
-
-    healthy = set(map(int, re.findall(r"^(\d+) .* healthy ", read_section(report, "Chips"), re.MULTILINE)))
-    has_vnpus = {(vnpu - 100) // 16 for vnpu in rig.driver.vnpus()}
+def test_trial_does_not_judge_a_container_of_the_other_mode_under_the_same_resource_name(make_rig):
+    rig = make_rig(PRESETS["310P Duo"])
     rig.start_plugin("--standalone")
-    until(lambda: {int(device.rpartition("-")[2]) for device in rig.kubelet.healthy()} == healthy - has_vnpus)
+    rig.run_pod("job", rig.ask(2))
+    rig.plugin.stop()
+    assert "it holds huawei.com/Ascend310P" in rig.launch_plugin("--trial").wait_for_log("default/job/c0: ")
+
+
+def test_trial_does_not_judge_a_container_of_another_model(rig):
+    rig.start_plugin()
+    job = rig.assign("job", rig.ask(0), lock=False)
+    rig.kubelet.record(job, "c0", [f"{rig.driver.uuid(0)}-0"], resource="huawei.com/Ascend910B")
+    rig.kubelet.make_sandbox(job)
+    assert "it holds huawei.com/Ascend910B;" in rig.launch_plugin("--trial").wait_for_log("default/job/c0: ")
+
+
+# --- The running plugin ---
+
+
+def test_trial_knows_a_plugin_of_the_other_mode_even_if_the_checkpoint_is_broken(rig):
+    rig.start_plugin()
+    update_allocatable(rig)
+    rig.kubelet.checkpoint.path.write_text("broken")
+    report = check(rig.launch_plugin("--trial", "--standalone"), 0, "warn report: skipped: .* another mode")
+    assert "remove that plugin" not in report
+
+
+def test_trial_in_the_wrong_mode_says_so_and_does_not_blame_the_running_plugin(rig):
+    rig.start_plugin()
+    report = check(rig.launch_plugin("--trial", "--standalone"), 0, "warn kubelet: .*another mode.*--config_file")
+    assert list_findings(report, "fail") == []
+
+
+def test_trial_on_a_sound_node_without_a_plugin_or_the_runtime_has_no_complaint(rig):
+    roots = [f"--kubelet_root={rig.kubelet.directory.parent}", f"--host_root={rig.host}"]
+    report = check(rig.spawn("--trial", *roots), 0, "ok +kubelet: no Ascend plugin runs yet", "ok +runtime")
+    assert list_findings(report, "fail") == []

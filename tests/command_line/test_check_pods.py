@@ -8,12 +8,14 @@ import pytest
 from testbed.apiserver import merge_patch
 from testbed.driver import DRIVER_DIRECTORY, PRESETS, make_chip
 from testbed.scheduler import Ask
-from tests.checking import list_findings, run_check
+from tests.checking import list_findings, list_warnings, run_check
+from tests.helpers import BOTH_MODES
 
 VISIBLE = "ASCEND_VISIBLE_DEVICES"
 # Device nodes belong to the driver's user. Only root can arrange that; for anybody else, their own IDs will do.
 OWNER, GROUP = (os.getuid(), os.getgid()) if os.getuid() else (1000, 1000)
 STRANGER = OWNER + GROUP + 1
+RUNTIME_VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 
 
 @pytest.fixture(params=[[], ["--standalone"]], ids=["scheduler", "standalone"])
@@ -34,10 +36,6 @@ def run_pod(rig, name, chips, container=None, spec=None):
     pod = rig.make_pod(name, rig.ask(*chips), Ask([]))
     pod["spec"]["containers"][0].update(container or {})
     rig.admit(rig.bind(merge_patch(pod, {"spec": spec or {}}), lock=False))
-
-
-def list_warnings(rig):
-    return list_findings(run_check(rig, 0), "warn")
 
 
 def assert_findings(rig, expected):
@@ -166,3 +164,37 @@ def test_two_sizes_on_one_300i_duo_are_no_warning(make_rig, allocatable_mib):
     rig.config_file.write_text(rig.config_file.read_text().replace("21527", str(allocatable_mib)))
     rig.start_plugin()
     assert_findings(rig, {})
+
+
+def read_pod_warnings(rig):
+    """By the pod's name."""
+    warnings = [line for line in list_findings(run_check(rig, 0), "warn") if line.startswith("warn pods: ")]
+    return {name: line for line in warnings for name in re.findall(r"default/([\w-]+)", line)}
+
+
+@BOTH_MODES
+def test_check_names_a_pod_that_selects_a_chip_beyond_its_own(make_rig, mode):
+    rig = make_rig([make_chip("910B3", n, n) for n in range(16)])
+    rig.start_plugin(*mode)
+    wrong = {"hosts-number": ([4], "4"), "one-past": ([0], "1"), "one-of-two": ([2, 3], "0,2")}
+    right = {"first": ([5], "0"), "both": ([6, 7], "0,1"), "second": ([8, 9], "1"), "no-npu": ([], "4")}
+    right["expanded-later"] = ([10], "$(CHIPS)")
+    for name, (chips, value) in (wrong | right).items():
+        run_pod(rig, name, chips, {"env": [{"name": RUNTIME_VISIBLE, "value": value}]})
+    source = {"configMapKeyRef": {"name": "job", "key": "chips"}}
+    run_pod(rig, "value-unknown", [11], {"env": [{"name": RUNTIME_VISIBLE, "valueFrom": source}]})
+
+    warnings = read_pod_warnings(rig)
+    assert sorted(warnings) == sorted(wrong)
+    assert [line for line in warnings.values() if not re.search(rf"{RUNTIME_VISIBLE}.*\b0\b", line)] == []
+
+
+@BOTH_MODES
+def test_check_allows_that_the_runtime_may_give_the_device_nodes_to_the_pods_user(rig, mode):
+    rig.start_plugin(*mode)
+    stranger = {"runAsUser": os.getuid() + 4000, "runAsGroup": os.getgid() + 4000}
+    run_pod(rig, "job", [0], {"securityContext": stranger})
+    for node in rig.driver.dev.iterdir():
+        node.chmod(0o660)
+    warning = read_pod_warnings(rig)["job"]
+    assert "device_ownership_from_security_context" in warning and "supplementalGroups" in warning

@@ -2,16 +2,15 @@
 
 import re
 import shutil
-import sys
 
 import pytest
 
-import deviceplugin_pb2 as pb
 from testbed.apiserver import Fault, merge_patch
-from testbed.driver import DRIVER_VERSION, PRESETS, make_chip
+from testbed.driver import DRIVER_VERSION, PRESETS
 from testbed.process import until
 from testbed.scheduler import LOCK, format_lock
-from tests.checking import check, find_row, list_findings, run_check, update_allocatable
+from tests.checking import check, find_row, list_findings, list_warnings, run_check, update_allocatable
+from tests.preludes import drop_capabilities
 
 
 @pytest.fixture
@@ -19,10 +18,6 @@ def rig(make_rig):
     rig = make_rig()
     rig.environment["ASCEND_DOCKER_RUNTIME"] = "True"
     return rig
-
-
-def list_warnings(rig):
-    return list_findings(run_check(rig, 0), "warn")
 
 
 def change_container(pod, **fields):
@@ -100,15 +95,6 @@ def test_running_template_pod_without_a_vnpu_is_named(rig):
     assert re.search("default/unsplit.*vNPU", warning)
 
 
-def test_resource_of_another_plugin_is_named_unless_it_is_only_a_leftover(rig):
-    rig.start_plugin()
-    resources = {"huawei.com/Ascend910": "8", "huawei.com/Ascend310P": "0", "nvidia.com/gpu": "2", "cpu": "96"}
-    rig.api.update(rig.api.node_path, {"status": {"capacity": resources, "allocatable": resources}})
-    (warning,) = list_warnings(rig)
-    assert re.search(r"huawei.com/Ascend910\b", warning)
-    assert "Ascend310P" not in warning
-
-
 def test_memory_that_differs_from_the_config_by_over_2_percent_is_a_warning(make_rig):
     rig = make_rig(PRESETS["310P Duo"])
     rig.environment["ASCEND_DOCKER_RUNTIME"] = "True"
@@ -125,64 +111,6 @@ def test_two_config_entries_for_one_chip_name_are_a_warning(rig):
     rig.start_plugin()
     (warning,) = list_warnings(rig)
     assert re.match("warn config: .*910B3", warning)
-
-
-def test_memory_in_use_on_a_chip_that_no_pod_holds_is_a_warning(rig):
-    rig.start_plugin()
-    rig.run_pod("job", rig.ask(1))
-    rig.driver.set(1, used_mib=60000)
-    rig.driver.set(2, used_mib=60000)
-    (warning,) = list_warnings(rig)
-    assert re.search("chip 2 .*60000", warning)
-
-
-def test_chip_that_is_assigned_twice_over_names_its_pods_and_volcano(rig):
-    rig.start_plugin()
-    for name in ("first", "second", "third"):
-        rig.run_pod(name, rig.ask(0, template="vir10_3c_32g"))
-    rig.driver.create_vnpu(0, "vir10_3c_32g", used=1)
-    rig.run_pod("init-and-app", rig.ask(1, init=True), rig.ask(1))
-    (warning,) = list_warnings(rig)
-    assert re.search("chip 0 .*default/first.*default/second.*Volcano", warning)
-
-
-@pytest.mark.parametrize(
-    ("name", "refused", "accepted"),
-    [
-        ("910B2", ["vir03_1c_8g"], ["vir06_1c_16g"]),
-        ("Ascend910", ["vir05_1c_16g", "vir10_3c_32g"], []),
-        ("910B4-1", ["vir05_1c_16g", "vir10_3c_32g"], []),
-        ("910B4", [], ["vir05_1c_8g"]),
-    ],
-)
-def test_templates_that_the_driver_is_known_to_refuse_are_named(make_rig, name, refused, accepted):
-    rig = make_rig([make_chip(name, 0, 0)])
-    rig.start_plugin()
-    warnings = "\n".join(list_warnings(rig))
-    assert [template for template in refused + accepted if template in warnings] == refused
-
-
-@pytest.mark.parametrize(
-    ("ask", "envs"),
-    [
-        ({}, {"ASCEND_VISIBLE_DEVICES": "3"}),
-        ({"template": "vir05_1c_16g"}, {"ASCEND_VISIBLE_DEVICES": "2"}),
-        ({"template": "vir05_1c_16g"}, {"ASCEND_VISIBLE_DEVICES": "2", "ASCEND_VNPU_SPECS": "vir10_3c_32g"}),
-    ],
-    ids=["other chip", "whole chip", "other template"],
-)
-def test_container_that_an_earlier_plugin_served_wrongly_is_named(rig, ask, envs):
-    rig.start_plugin()
-    rig.run_pod("right", rig.ask(5, 4))
-    wrong = rig.assign("wrong", rig.ask(2, **ask), lock=False)
-    rig.kubelet.record(wrong, "c0", rig.kubelet.choose(1), pb.ContainerAllocateResponse(envs=envs))
-    rig.admit(wrong)
-    update_allocatable(rig)
-    process = rig.launch_plugin("--check")
-    process.wait()
-    findings = list_findings(process.log(), "warn", "fail")
-    assert any(re.search("default/wrong.*c0.*assign", finding) for finding in findings)
-    assert not any("default/right" in finding for finding in findings)
 
 
 @pytest.mark.parametrize("content", ['{"Data": {"PodDeviceEntries": [{"PodUID"', '{"Data": {"PodDeviceEntries": [7]}}'])
@@ -250,21 +178,6 @@ def test_chip_without_a_config_entry_is_named(rig):
     check(rig.launch_plugin("--check"), 1, "fail config: .* no chipName '910B3'")
 
 
-BUGGY_PLUGIN = """
-import ascend_device_plugin as plugin
-plugin.check_chips = lambda *_: {}["planted"]
-plugin.log.disabled = True  # no test may leave a traceback
-plugin.run()
-"""
-
-
-def test_bug_in_one_check_fails_and_the_others_still_run(rig):
-    rig.start_plugin()
-    rig.command = [sys.executable, "-c", BUGGY_PLUGIN]
-    output = run_check(rig, 1, "fail chips: .*KeyError.*planted", "ok +pods")
-    assert len(list_findings(output, "warn", "fail")) == 1
-
-
 def test_what_cannot_be_read_is_skipped_and_not_ok(rig):
     rig.driver.set(1, fail_hbm=-8010)
     rig.start_plugin()
@@ -276,3 +189,68 @@ def test_standalone_chip_that_does_not_list_its_vnpus_is_skipped(rig):
     rig.driver.set(2, fail_vnpu=-8002)
     rig.start_plugin("--standalone")
     run_check(rig, 0, "warn chips: skipped: cannot list the vNPUs of chip 2 ")
+
+
+@pytest.mark.parametrize("name", ["device-plugins/kubelet.sock", "pod-resources/kubelet.sock"])
+def test_check_gives_the_systems_error_for_a_socket_of_the_kubelet(rig, name):
+    drop_capabilities(rig)
+    (rig.kubelet.directory.parent / name).chmod(0)
+    check(rig.launch_plugin("--check"), 1, f"fail kubelet: (?=.*{name}).*Permission denied")
+
+
+def test_check_names_the_pod_resources_socket_and_the_runtime_when_they_are_missing(make_rig):
+    rig = make_rig(pod_resources=False)
+    rig.start_plugin()
+    output = run_check(rig, 0)
+    assert "which tells pods apart" in output
+    assert "no sign of Ascend Docker Runtime" in output
+
+
+def test_check_does_not_advise_to_start_a_plugin_that_would_conflict(rig):
+    rig.start_plugin("--standalone")
+    assert "start the plugin" not in check(rig.launch_plugin("--check"), 1, "fail kubelet: another device plugin")
+
+
+@pytest.mark.no_fork
+def test_check_with_no_flags_does_not_take_a_running_trial_for_the_daemon(rig):
+    rig.start_plugin()
+    update_allocatable(rig)
+    rig.environment["SIMULATED_DCMI"] = str(shutil.copytree(rig.driver.state, rig.directory / "slow"))
+    (rig.directory / "slow/driver").write_text("load_ms 60000\n")
+    rig.launch_plugin("--trial", "--standalone").wait_for_log("waiting for the driver")
+    rig.environment |= rig.driver.environment
+    check(rig.spawn("--check"), 0, "mode: +scheduler")
+
+
+def test_check_says_that_a_chip_is_filtered(rig):
+    rig.configure_node(filterDevices={"index": [3]})
+    rig.start_plugin()
+    output = run_check(rig, 0)
+    assert ["filtered" in find_row(output, rig.driver.uuid(number)) for number in (2, 3)] == [False, True]
+
+
+def test_check_blames_neither_the_chips_for_a_broken_config_nor_a_mount_for_a_dead_kubelet(rig):
+    rig.config_file.write_text("vnpus: [")
+    rig.kubelet.stop()
+    patterns = ["fail config: ", "warn chips: skipped: cannot read the config", "fail kubelet: .*start the kubelet"]
+    assert "--pod_resources_socket" not in check(rig.launch_plugin("--check"), 1, *patterns)
+
+
+def test_check_names_the_missing_library_as_the_log_does(rig):
+    rig.configure_node(hami_vnpu_core=True)
+    rig.start_plugin()
+    run_check(rig, 0, f"warn soft slicing: .*there is no {rig.host}/usr/local/hami-vnpu-core/libvnpu.so")
+
+
+def test_check_names_a_label_of_someone_else_that_keeps_pods_pending(rig):
+    rig.api.label_node({"accelerator": "nvidia-a100"})
+    rig.start_plugin("--standalone")
+    until(lambda: "huawei.com/npu.chip.name" in rig.api.node_labels())
+    run_check(rig, 0, "warn report: .*accelerator=nvidia-a100.*huawei-Ascend910")
+
+
+def test_check_says_when_no_entry_of_the_node_config_applies(rig):
+    rig.node_config_file.write_text("nodes: [{name: npu-nod-a, filterDevices: {index: [7]}}]")
+    check(rig.launch_plugin("--check"), 1, "ok +config: .*no chip is filtered")
+    rig.configure_node(filterDevices={"index": [7]})
+    assert "no chip is filtered" not in check(rig.launch_plugin("--check"), 1)

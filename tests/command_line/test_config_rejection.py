@@ -161,6 +161,14 @@ def test_absent_optional_configmap_is_no_error_and_counts_once_it_is_made(rig, f
     until(lambda: list_offered(rig) == list(range(7)))
 
 
+def test_node_configmap_that_does_not_exist_is_no_mistake_at_start_or_on_a_reload(rig):
+    (rig.directory / "nodes").mkdir()
+    daemon = rig.start_with_metrics(f"--node_config_file={rig.directory}/nodes")
+    rig.config_file.touch()
+    daemon.wait_for_log("config reloaded")
+    assert rig.scrape("ascend_device_plugin_config_valid") == [1]
+
+
 # --- The file that the Go plugin's manifest mounts ---
 
 

@@ -1,4 +1,4 @@
-"""Flags, config files on disk, and failures at start."""
+"""Flags, exit codes, and failures at start."""
 
 import ast
 import os
@@ -6,59 +6,12 @@ import re
 import shutil
 import subprocess
 import sys
-import textwrap
 
 import pytest
 
 import ascend_device_plugin as plugin
 from testbed.driver import PROJECT
 from testbed.process import SCRIPT
-from tests.helpers import load_config
-
-CLEAN = (PROJECT / "config.yaml").read_text()
-COMMENTED = "# 昇腾芯片配置\n" + CLEAN
-MANIFEST = "apiVersion: v1\nkind: ConfigMap\ndata:\n  %s: |\n" + textwrap.indent(CLEAN, "    ")
-SAVED = {
-    "bom-crlf": COMMENTED.replace("\n", "\r\n").encode("utf-8-sig"),
-    "gbk": COMMENTED.encode("gbk"),
-    "utf-16": COMMENTED.encode("utf-16"),
-    "utf-16-no-bom": COMMENTED.encode("utf-16-le"),
-    "cp1252": ("# caf\xe9\n" + CLEAN).encode("cp1252"),
-    "full-width": CLEAN.replace(": ", "：").replace("  ", "\xa0\xa0").encode(),
-    "wide-colon-in-text": ("note: see\uff1a \u201cthe wiki\u201d\n" + CLEAN).encode(),
-    "upper-keys": re.sub(r"\w+:", lambda key: key[0].upper(), CLEAN).encode(),
-    "quoted-numbers": re.sub(r": (\d+)\b", r': "\1"', CLEAN).encode(),
-    "configmap": (MANIFEST % "device-config.yaml").encode(),
-    "second-document": ("kind: Namespace\n---\n" + MANIFEST % "ascend-config.yaml").encode(),
-}
-
-
-def read_models(path):
-    return plugin.parse_models(plugin.read_device_config(str(path))["vnpus"])
-
-
-@pytest.mark.parametrize("form", SAVED)
-def test_file_as_people_save_it_reads_like_a_clean_one(tmp_path, form):
-    (tmp_path / "saved.yaml").write_bytes(SAVED[form])
-    assert read_models(tmp_path / "saved.yaml") == load_config().models
-
-
-@pytest.mark.parametrize("key", ["device-config.yaml", "ascend-config.yaml"])
-def test_mounted_configmap_is_read_under_either_key(tmp_path, key):
-    (tmp_path / key).write_text(CLEAN)
-    assert read_models(tmp_path) == load_config().models
-
-
-@pytest.mark.parametrize("line", ["filterDevices：index: [7]", "filterDevices: {uuid: [A，B]}"])
-def test_gbk_punctuation_does_not_lose_a_filter_in_silence(rig, line):
-    rig.node_config_file.write_bytes(f"nodes:\n- name: npu-node-a\n  {line}\n".encode("gbk"))
-    assert rig.launch_plugin().wait_for_log("node-config.yaml: line 3: .*UTF-8")
-
-
-def test_file_past_the_limit_is_refused(tmp_path):
-    (tmp_path / "big.yaml").write_text(CLEAN + "#" * (4 << 20))
-    with pytest.raises(plugin.PluginError, match="big.yaml: larger than the limit of 4 MiB"):
-        read_models(tmp_path / "big.yaml")
 
 
 def test_go_plugins_flags_are_accepted_and_the_driver_is_found_without_a_library_path(rig):

@@ -315,3 +315,22 @@ def test_chip_that_answers_at_last_is_not_blamed_for_its_earlier_silence(rig):
     rig.driver.set(2, hang="")
     until(lambda: rig.offer(2) == HEALTHY)
     assert not re.search("is unhealthy.*-8010", plugin.log())
+
+
+@pytest.mark.parametrize(("link", "target"), [("physfn", "../0000:a0:00.0"), ("driver", "../../drivers/vfio-pci")])
+def test_virtual_function_or_chip_of_a_virtual_machine_is_no_missing_chip(rig, link, target):
+    device = rig.host / "sys/bus/pci/devices/0000:01:00.1"
+    write_pci_device(device, 0x19E5, 0xD802, 0x120000)
+    (device / link).symlink_to(target)
+    rig.set_constants(**QUICK_SEARCH)
+    rig.start_plugin()
+    assert starts_no_search(rig, 2)
+    (device / link).unlink()
+    wait_for_searches(rig, 1)
+
+
+def test_first_device_list_waits_for_a_slow_chip_and_no_longer(rig):
+    rig.set_constants(FIRST_READINGS_SECONDS=600)
+    rig.driver.set(3, slow_health=1500)
+    daemon = rig.start_plugin()
+    assert "chips [0, 1, 2, 3, 4, 5, 6, 7] as" in daemon.wait_for_log(" offers ")

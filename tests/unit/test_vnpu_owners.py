@@ -1,4 +1,4 @@
-"""Which containers could own a vNPU, and when a surplus is worth a warning. No daemon runs here."""
+"""Which containers could own a vNPU, and when a surplus is worth a warning."""
 
 import pytest
 

@@ -1,71 +1,33 @@
-"""Two plugins on one node: updates, stand-by, and conflicts. tests/e2e repeats the main stories."""
+"""Two plugins on one node: updates and stand-by. tests/e2e repeats the main stories."""
 
 import signal
-import socket
+import sys
 import time
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
-import ascend_device_plugin as plugin
 from testbed.apiserver import Fault
-from testbed.driver import PRESETS
 from testbed.process import MODULE, until
-from testbed.rig import fetch
 from testbed.scheduler import LOCK, format_lock
 from tests.allocation import FOR_EVER, whole
-from tests.checking import check, status_of
-from tests.helpers import HEALTHY, UNHEALTHY, stays
+from tests.checking import status_of
+from tests.helpers import UNHEALTHY, count_reports, listening, stays
+from tests.restarts import keeps_running
 
 OLD, USUAL, NEWEST = "1.23.6", "1.34.3", "1.37.0"  # one for each set of rules on two plugins
 RELEASE_0_2_0 = "38813ad"
 HANDSHAKE = "hami.io/node-handshake-Ascend910B3"
+PAUSED = "clean-up is paused while another"
+STANDING_BY = "standing by until"
+STILL_RUNNING = "another device plugin is still running"
 
 
 def assert_serves(rig, name="job"):
     until(lambda: stays(rig.kubelet.is_settled, 0.3))
     assert rig.run_pod(name, rig.ask(5)) == [whole(5)]
     rig.delete_pod(name)
-
-
-@contextmanager
-def listening(path):
-    with socket.socket(socket.AF_UNIX) as other:
-        other.bind(str(path))
-        other.listen()
-        yield
-
-
-@pytest.mark.parametrize(
-    ("phase", "facts", "expected"),
-    [
-        ("WAITING", "", "REGISTERING"),
-        ("WAITING", "has_recent_peer", "WAITING"),
-        ("WAITING", "has_peer has_recent_peer is_displaced has_api_access", "REGISTERING"),
-        ("WAITING", "has_peer should_stop", "STOPPED"),
-        ("REGISTERING", "", "REGISTERING"),
-        ("REGISTERING", "has_peer is_displaced", "STANDING_BY"),
-        ("SERVING", "is_registered has_peer", "SERVING"),
-        ("SERVING", "", "REGISTERING"),
-        ("SERVING", "is_registered has_peer is_displaced", "STANDING_BY"),
-        ("SERVING", "is_registered has_conflict", "CONFLICT"),
-        ("SERVING", "is_registered should_stop", "STOPPED"),
-        ("SERVING", "is_registered has_peer should_stop", "SERVING"),
-        ("STANDING_BY", "has_peer is_displaced should_stop", "STANDING_BY"),
-        ("STANDING_BY", "has_peer is_displaced should_stop is_quiet", "STOPPED"),
-        ("STANDING_BY", "has_peer is_displaced is_quiet", "STANDING_BY"),
-        ("STANDING_BY", "is_registered", "REGISTERING"),
-        ("CONFLICT", "has_conflict has_api_access", "CONFLICT"),
-        ("CONFLICT", "has_recent_peer", "WAITING"),
-        ("CONFLICT", "", "REGISTERING"),
-    ],
-)
-def test_table_of_the_hand_over(phase, facts, expected):
-    observed = plugin.Observed(**dict.fromkeys(facts.split(), True))
-    assert plugin.next_phase(plugin.Phase[phase], observed).name == expected
-
-
-# --- Updates ---
 
 
 @pytest.mark.parametrize("version", [OLD, USUAL, NEWEST])
@@ -269,68 +231,107 @@ def test_sighup_sends_the_devices_again_and_does_not_register(rig):
     assert stays(lambda: len(rig.kubelet.registrations) == 1, 0.5)
 
 
-# --- Conflicts ---
+def test_plugin_of_another_kind_stays_reachable_and_only_our_own_dead_sockets_are_removed(rig):
+    well_known = rig.kubelet.directory / "Ascend910B3.sock"
+    not_ours = rig.kubelet.directory / "Ascend-other.sock"
+    not_ours.touch()
+    other = grpc.server(ThreadPoolExecutor(1))
+    other.add_insecure_port(f"unix:{well_known}")
+    other.start()
+    try:
+        inode = well_known.stat().st_ino
+        rig.start_plugin()
+        assert well_known.stat().st_ino != inode
+        assert inode in [path.stat().st_ino for path in rig.kubelet.directory.glob("Ascend-*-Ascend910B3.sock")]
+        assert not_ours.exists()
+    finally:
+        other.stop(0).wait()
 
 
-@pytest.mark.parametrize("name", ["Ascend910B3.sock", "ascend-1980.sock", "Ascend-0123abcd-my-npus.sock"])
-def test_no_chip_is_offered_beside_a_plugin_with_another_resource_name(rig, name):
-    rig.set_constants(ABSENCE_SECONDS=0.5)
-    with listening(rig.kubelet.directory / name), listening(rig.kubelet.directory / "nvidia-gpu.sock"):
-        rig.launch_plugin("--standalone", f"--metrics_address={rig.metrics_address}")
-        assert name in until(lambda: rig.events("PluginConflict"))[0]
-        status, reason = fetch(f"http://{rig.metrics_address}/readyz")
-        assert (status, "remove" in reason, rig.kubelet.registrations) == (503, True, [])
-        check(rig.launch_plugin("--standalone", "--check"), 1, f"fail kubelet: .*{name}")
-    with listening(rig.kubelet.directory / "nvidia-gpu-shared.sock"):
-        until(lambda: status_of(rig, "/readyz") == 200)
-
-
-def test_chips_are_withdrawn_when_such_a_plugin_comes_later(rig):
-    rig.set_constants(ABSENCE_SECONDS=0.5)
-    rig.start_plugin()
-    with listening(rig.kubelet.directory / "Ascend910.sock"):
-        until(lambda: not rig.kubelet.devices)
-        until(lambda: rig.list_plugin_sockets() == ["Ascend910.sock"])  # the stream ends first
-    until(lambda: rig.offer(0) == HEALTHY)
-
-
-@pytest.mark.parametrize(
-    ("preset", "first", "second"),
-    [("910B", [], ["--standalone"]), ("310P Duo", [], ["--standalone"]), ("310P Duo", ["--standalone"], [])],
-    ids=["other-name", "same-name", "to-a-scheduler"],
-)
-def test_other_mode_waits_until_the_old_plugin_and_its_pods_are_gone(make_rig, preset, first, second):
-    rig = make_rig(PRESETS[preset])
-    rig.set_constants(ABSENCE_SECONDS=0.2)
-    old = rig.start_plugin(*first)
-    rig.run_pod("job", rig.ask(2))
-    new = rig.launch_plugin(*second)
-    new.wait_for_log("offering no chips: .*remove")
-    old.stop()
-    new.wait_for_log("offering no chips: .*pod")
-    assert stays(lambda: len(rig.kubelet.registrations) == 1, 1.5)
-    rig.delete_pod("job")
-    rig.wait_for_registration(2)
-
-
-def test_plugin_does_not_return_from_standing_by_while_a_pod_of_the_other_mode_runs(make_rig):
-    rig = make_rig(PRESETS["310P Duo"])
-    rig.set_constants(ABSENCE_SECONDS=0.2)
-    ours = rig.start_plugin("--standalone")
-    pod = rig.assign("job", rig.ask(2))
-    with listening(rig.directory / "other"):
-        (rig.directory / "other").rename(rig.kubelet.directory / "Ascend310P.sock")
-        ours.wait_for_log("standing by")
-        rig.kubelet.record(pod, "c0", [f"{rig.driver.uuid(2)}-0"])
-        rig.kubelet.start_containers(pod)
-    ours.wait_for_log("offering no chips: .*pod")
-    until(lambda: not rig.kubelet.devices)
-
-
-def test_pod_on_a_pre_made_vnpu_or_a_gpu_keeps_no_chip_from_being_offered(rig):
-    for name, resource in (("vnpu", "huawei.com/Ascend910-5c.1cpu.16g"), ("gpu", "nvidia.com/gpu")):
-        pod = rig.api.create_pod({"metadata": {"name": name, "namespace": "default"}, "spec": {"containers": []}})
-        rig.kubelet.record(pod, "c0", ["device-0"], resource=resource)
-        (rig.kubelet.cgroups / f"pod{pod['metadata']['uid']}/sandbox").mkdir(parents=True)
+@pytest.mark.parametrize("has_credentials", [True, False])
+def test_standalone_plugin_takes_over_without_the_permissions_of_the_other_mode(rig, has_credentials):
+    rig.api.forbidden |= {"list pods", "patch pods"}
+    if not has_credentials:
+        del rig.environment["KUBECONFIG"]
+    old = rig.start_plugin("--standalone")
     rig.start_plugin("--standalone")
-    assert len(rig.kubelet.healthy()) == 8
+    assert old.wait_for_log("standing by")
+
+
+def test_plugin_that_never_had_a_socket_does_not_linger(rig):
+    rig.start_plugin()
+    rig.api.forbidden.add("list pods")
+    rig.set_constants(LINGER_SECONDS=600, BRIEF_SECONDS=0.5)
+    new = rig.launch_plugin()
+    new.wait_for_log("another plugin serves")
+    assert new.stop() == 0
+
+
+def test_log_speaks_of_another_plugin_only_while_there_is_one_and_no_socket_is_left_over(rig):
+    def count(process):
+        return [process.log().count(text) for text in (PAUSED, STANDING_BY, STILL_RUNNING)]
+
+    rig.start_plugin().stop(signal.SIGKILL)
+    rig.set_constants(QUIET_SECONDS=0.2)
+    old = rig.start_plugin()
+    until(lambda: len(rig.list_plugin_sockets()) == 2)
+    new = rig.start_plugin()
+    old.wait_for_log(STANDING_BY)
+    new.wait_for_log(PAUSED)
+    assert len(rig.list_plugin_sockets()) == 3
+    assert (old.stop(), new.stop()) == (0, 0)
+    assert count(old) == [0, 1, 0]
+    assert count(new)[1:] == [0, 0]
+
+
+def test_standalone_plugin_lingers_only_beside_a_peer_and_has_no_clean_up_to_pause(rig):
+    rig.set_constants(LINGER_SECONDS=600, QUIET_SECONDS=0, ALLOCATE_SECONDS=600)
+    old = rig.start_plugin("--standalone")
+    new = rig.start_plugin("--standalone")
+    old.wait_for_log(STANDING_BY)
+    old.popen.terminate()
+    until(lambda: len(rig.list_plugin_sockets()) == 2)
+    assert keeps_running(old, 1)
+    assert new.stop() == 0
+    assert PAUSED not in new.log()
+
+
+def test_plugin_that_returns_from_standing_by_reports_at_once_and_only_then(rig):
+    rig.set_constants(REPORT_SECONDS=600, REQUESTED_REPORT_SECONDS=0, REPORT_PAUSE_SECONDS=0)
+    old = rig.start_plugin()
+    rig.restart_kubelet()
+    assert stays(lambda: count_reports(rig) == 1, 1)
+    new = rig.start_plugin()
+    old.wait_for_log(STANDING_BY)
+    until(lambda: count_reports(rig) == 2)
+    new.stop(signal.SIGKILL)
+    until(lambda: count_reports(rig) == 3)
+
+
+PLUGIN_THAT_PAUSES_AFTER_A_LOOK = """
+import os, time
+import ascend_device_plugin as plugin
+
+def look_and_pause(*arguments, look=plugin.list_other_plugins):
+    others = look(*arguments)
+    if os.path.exists("pause"):
+        os.rename("pause", "paused")
+        while os.path.exists("paused"):
+            time.sleep(0.01)
+    return others
+
+plugin.list_other_plugins = look_and_pause
+plugin.run()
+"""
+
+
+def test_successor_that_comes_just_after_a_look_at_the_peers_keeps_its_place(rig):
+    rig.command = [sys.executable, "-c", PLUGIN_THAT_PAUSES_AFTER_A_LOOK]
+    old = rig.start_plugin("--standalone")
+    (rig.directory / "pause").touch()
+    (rig.kubelet.directory / "any-change").touch()
+    until((rig.directory / "paused").exists)
+    rig.start_plugin("--standalone")
+    (rig.directory / "paused").unlink()
+    until(lambda: STANDING_BY in old.log() or len(rig.kubelet.registrations) > 2)
+    assert len(rig.kubelet.registrations) == 2
