@@ -1,5 +1,5 @@
 # Tries the plugin on one NPU node, beside the plugin that serves that node today. It only reads, and prints one report.
-# docs/first-run.md is the guide, and shows how to choose the node. These commands bring the report, even of a trial that
+# docs/install.md is the guide, and shows how to choose the node. These commands bring the report, even of a trial that
 # crashes in the driver:
 #
 #   kubectl apply -f examples/trial.yaml
@@ -92,6 +92,7 @@ spec:
         - {name: hiai-driver, mountPath: /usr/local/Ascend/driver, readOnly: true}
         - {name: host-etc, mountPath: /host/etc, readOnly: true}
         - {name: host-usr, mountPath: /host/usr, readOnly: true}
+        - {name: host-var, mountPath: /host/var, readOnly: true}
         - {name: host-cgroup, mountPath: /host/sys/fs/cgroup, readOnly: true}
         - {name: host-dev, mountPath: /host/dev, readOnly: true}
         - {name: ascend-config, mountPath: /etc/ascend-device-plugin/devices, readOnly: true}
@@ -108,6 +109,8 @@ spec:
         hostPath: {path: /etc, type: Directory}
       - name: host-usr
         hostPath: {path: /usr, type: Directory}
+      - name: host-var
+        hostPath: {path: /var, type: Directory}
       - name: host-cgroup
         hostPath: {path: /sys/fs/cgroup, type: Directory}
       - name: host-dev

@@ -19,6 +19,14 @@ groups:
       summary: >-
         Chip {{ $labels.id }} on {{ or $labels.node $labels.instance }} has failed {{ $value }} times within a day.
         Cordon it, and have it repaired. The node's event ChipIsolated says until when it takes no pods.
+  - alert: AscendChipWithheld
+    expr: ascend_device_plugin_chip_withheld{reason=~"has_vnpu|not_shared"} == 1
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: >-
+        Chip {{ $labels.id }} on {{ or $labels.node $labels.instance }} takes no new pods ({{ $labels.reason }}).
+        Run ascend-device-plugin --check there.
   - alert: AscendChipsMissing
     expr: ascend_device_plugin_chips_missing > 0
     for: 5m  # a card may come up late after a boot
