@@ -11,7 +11,8 @@ from testbed.driver import PROJECT
 from tests.e2e import procedures
 
 SOURCE = (PROJECT / "ascend_device_plugin.py").read_text()
-PAGES = [*PROJECT.glob("README*.md"), *sorted(PROJECT.glob("docs/**/*.md"))]
+MANUAL = [*sorted(PROJECT.glob("README*.md")), *sorted(PROJECT.glob("docs/**/*.md"))]
+PAGES = [*MANUAL, PROJECT / "CHANGELOG.md"]
 
 
 def read_page(page, section=""):
@@ -27,13 +28,14 @@ def test_flags():
     assert quoted("reference.md", r"--\w+") == {f"--{flag.name}" for flag in plugin.ALL_FLAGS} - {plugin.SEARCH_FLAG}
 
 
-def test_default_fault_codes():
-    listed = re.findall(r"\b[0-9A-F]{8}\b(?!`)", read_page("maintenance.md"))
+@pytest.mark.parametrize("page", ["operations.md", "zh/operations.md"])
+def test_default_fault_codes(page):
+    listed = re.findall(r"\b[0-9A-F]{8}\b(?!`)", read_page(page))
     assert listed == plugin.DEFAULT_IGNORED_FAULT_CODES.split(",")
 
 
 def test_config_keys():
-    parsers = SOURCE[SOURCE.index("def parse_model") : SOURCE.index("def list_key_mistakes")]
+    parsers = SOURCE[SOURCE.index("def parse_model") : SOURCE.index("# --- Chips ---")]
     keys = set(re.findall(r'\["([\w-]+)"\]', parsers))
     assert len(keys) > 10
     assert keys <= quoted("configuration.md", r"[\w-]+")
@@ -44,7 +46,7 @@ def test_metrics():
 
 
 def test_event_reasons():
-    reasons = set(re.findall(r'\.(?:warning|normal|warn_pod)[(,]\s*"([A-Z]\w+)"', SOURCE))
+    reasons = set(re.findall(r'\.(?:warning|normal|warn_pod|_announce)[(,]\s*(?:entry, )?"([A-Z]\w+)"', SOURCE))
     assert quoted("monitoring.md", "(?!Ascend)[A-Z][A-Za-z]+") == reasons
 
 
@@ -107,3 +109,18 @@ def test_links_and_examples_exist(page):
         assert anchor in ["", *(re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings)]
     examples = re.findall(r"examples/[\w.-]+\w", page.read_text())
     assert [example for example in examples if not (PROJECT / example).exists()] == []
+
+
+def test_only_the_changelog_names_other_releases():
+    releases = re.findall(r"^## (.*)", (PROJECT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert releases[0] == plugin.__version__
+    named = re.findall(r"(?<![\d.])0\.\d+\.\d+", "".join(page.read_text() for page in MANUAL))
+    assert set(named) == {plugin.__version__}
+
+
+def test_pages_that_the_module_and_the_manifests_name_exist():
+    patterns = ("ascend_device_plugin.py", "Makefile", "Dockerfile", "*.yaml", "examples/*", "charts/*/*.yaml")
+    text = "".join(path.read_text() for pattern in patterns for path in PROJECT.glob(pattern))
+    pages = set(re.findall(r"docs/[\w-]+\.md", text))
+    assert "docs/reference.md" in pages
+    assert [page for page in pages if not (PROJECT / page).exists()] == []

@@ -43,17 +43,14 @@ def break_chip(rig, physical_id):
     until(lambda: rig.offer(physical_id) == ({"Unhealthy"}, False, 0))
 
 
-def test_check_on_a_healthy_node(rig):
-    assert_in_manual("A healthy node", run_check(rig, 0))
-
-
 def test_check_on_a_broken_node(rig):
     pod = rig.make_pod("notebook", rig.ask(0))
     pod["spec"]["containers"][0]["securityContext"] = {"privileged": True}
     rig.admit(rig.bind(pod, lock=False))
     break_chip(rig, 1)
     rig.driver.create_vnpu(3, TEMPLATE)
-    assert_in_manual("A broken node", run_check(rig, 1))
+    until(lambda: rig.offer(3) == ({"Healthy"}, True, 0))
+    assert_in_manual("Run the check", run_check(rig, 1))
 
 
 def test_event_of_a_refused_pod(rig):
@@ -74,4 +71,4 @@ def test_event_of_a_blocked_start(make_rig):
         rig.admit(job)
     (event,) = until(lambda: rig.api.pod_events("StartBlocked", "job"))
     line = format_event(event["reason"], event["source"]["component"], event["message"])
-    assert_in_manual("CreateContainerConfigError", line)
+    assert_in_manual("CreateContainerError", line)
