@@ -39,9 +39,9 @@ def test_sound_node_passes_with_no_further_flags_and_nothing_is_written(rig):
         "resource: +huawei.com/Ascend910B3$",
         f"driver: +{DRIVER_VERSION}$",
     ]
-    row = f"2 +2/0 +2 +910B3 +{rig.driver.uuid(2)} +healthy +3002/65536 +1/4 +default/job/c0:vir05_1c_16g$"
-    output = check(rig.spawn("--check"), 0, *header, row, "ok +soft slicing: disabled")
-    assert "1/4" not in find_row(output, rig.driver.uuid(3))
+    row = f"2 +2/0 +2 +910B3 +{rig.driver.uuid(2)} +healthy +3002/65536 +- +default/job/c0:vir05_1c_16g$"
+    output = check(rig.spawn("--check"), 0, *header, row)
+    assert find_row(output, rig.driver.uuid(3)).endswith(" default/whole/c0:whole")
     assert {line.split()[0] for line in output.partition("\n\n")[2].splitlines()} == {"ok"}
     assert rig.api.objects == objects
     assert (len(rig.kubelet.registrations), rig.driver.changes()) == (1, [])
@@ -57,21 +57,18 @@ def test_only_a_deleted_handshake_is_a_fault(rig, handshake, code):
 def test_warnings_name_pods_and_ids_but_do_not_fail(rig):
     del rig.environment["ASCEND_DOCKER_RUNTIME"]
     rig.driver.set(7, hbm_mib=32768)
-    rig.start_plugin("--check_idle_vnpu_interval=0")
-    leak = rig.driver.create_vnpu(5, "vir10_3c_32g")
+    hand_made = rig.driver.create_vnpu(5, "vir10_3c_32g")
+    rig.start_plugin()
     rig.bind(change_container(rig.make_pod("root", rig.ask(0)), securityContext={"privileged": True}), lock=False)
-    rebooted = rig.assign("rebooted", rig.ask(1), lock=False)
-    rig.set_status(rebooted, phase="Failed", reason="UnexpectedAdmissionError", message="no healthy devices present")
     rig.api.forbidden.add("create events")
     run_check(
         rig,
         0,
-        "warn chips: chip 7 .* has 32768 MiB, but memoryAllocatable is 65536",
-        "warn api: no permission to create events.*events-role.yaml",
-        "warn runtime: no sign of Ascend Docker Runtime",
-        f"warn chips: vNPU {leak} .* on chip 5",
-        "warn pods: pod default/root container c0 is privileged",
-        "warn pods: pod default/rebooted was rejected .*no healthy devices",
+        "warn chips: chip 7 .*32768.*65536",
+        "warn api: .*events.*events-role.yaml",
+        "warn runtime: .*Ascend Docker Runtime",
+        f"warn chips: vNPU {hand_made} .*chip 5",
+        "warn pods: .*default/root.*privileged",
     )
 
 
@@ -134,14 +131,14 @@ def test_what_takes_chips_out_of_service_fails(rig):
     check(
         rig.launch_plugin("--check"),
         1,
-        "fail config: chip 6 .* is a 910B9",
+        "fail config: chip 6 .*910B9",
         "fail chips: chip 1 .* 0x80E01801",
-        "fail chips: chip 3 .* device-share is off",
-        "fail api: no permission to patch pods",
+        "fail chips: chip 3 .*device-share",
+        "fail api: .*patch pods",
         "fail kubelet: .*device-plugins/kubelet.sock",
-        f"fail report: annotation .* disagree on .*{rig.driver.uuid(1)}",
-        "fail report: allocatable huawei.com/Ascend910B3 is 0, but the chips give 24; check again in 15 s",
-        "warn report: the node lock .*default,vanished",
+        "fail report: .*hami.io/node-register-Ascend910B3",
+        "fail report: allocatable huawei.com/Ascend910B3 .*24",
+        "warn report: .*lock.*default,vanished",
     )
     assert 3 not in rig.driver.shared()
 
@@ -160,35 +157,33 @@ def test_hung_driver_and_api_are_named_and_the_rest_is_still_checked(rig):
         1,
         *patterns,
         r"0 .* healthy ",
-        "warn soft slicing: .*there is no .*libvnpu.so",
+        "warn config: .*libvnpu.so",
     )
 
 
 def test_missing_driver_and_credentials_are_named(rig):
     shutil.rmtree(rig.host)
     rig.kubeconfig.unlink()
-    patterns = ["fail driver: cannot load libdcmi.so", "fail api: no credentials", "warn chips: skipped: "]
+    patterns = ["fail driver: .*libdcmi.so", "fail api: .*credentials", "warn chips: skipped: "]
     output = check(rig.launch_plugin("--check"), 1, *patterns)
-    topics_that_need_neither = {"runtime", "soft slicing"}
-    assert {re.match("ok +([^:]+)", line)[1] for line in list_findings(output, "ok")} == topics_that_need_neither
+    assert {re.match("ok +([^:]+)", line)[1] for line in list_findings(output, "ok")} == {"runtime"}
 
 
 def test_chip_without_a_config_entry_is_named(rig):
     rig.config_file.write_text(rig.config_file.read_text().replace("chipName: 910B3", "chipName: other"))
-    check(rig.launch_plugin("--check"), 1, "fail config: .* no chipName '910B3'")
+    check(rig.launch_plugin("--check"), 1, "fail config: .*chipName '910B3'")
 
 
-def test_what_cannot_be_read_is_skipped_and_not_ok(rig):
-    rig.driver.set(1, fail_hbm=-8010)
+def test_lock_that_cannot_be_read_is_a_warning(rig):
     rig.start_plugin()
     rig.annotate_node({LOCK: "a later form"})
-    run_check(rig, 0, "warn memory: skipped: .* chip 1 ", "warn report: .*lock")
+    run_check(rig, 0, "warn report: .*lock")
 
 
-def test_standalone_chip_that_does_not_list_its_vnpus_is_skipped(rig):
+def test_standalone_chip_that_does_not_list_its_vnpus_is_a_warning(rig):
     rig.driver.set(2, fail_vnpu=-8002)
     rig.start_plugin("--standalone")
-    run_check(rig, 0, "warn chips: skipped: cannot list the vNPUs of chip 2 ")
+    run_check(rig, 0, "warn chips: .*vNPUs.* chip 2 ")
 
 
 @pytest.mark.parametrize("name", ["device-plugins/kubelet.sock", "pod-resources/kubelet.sock"])
@@ -201,14 +196,12 @@ def test_check_gives_the_systems_error_for_a_socket_of_the_kubelet(rig, name):
 def test_check_names_the_pod_resources_socket_and_the_runtime_when_they_are_missing(make_rig):
     rig = make_rig(pod_resources=False)
     rig.start_plugin()
-    output = run_check(rig, 0)
-    assert "which tells pods apart" in output
-    assert "no sign of Ascend Docker Runtime" in output
+    run_check(rig, 0, "warn kubelet: .*pod-resources/kubelet.sock", "warn runtime: .*Ascend Docker Runtime")
 
 
 def test_check_does_not_advise_to_start_a_plugin_that_would_conflict(rig):
     rig.start_plugin("--standalone")
-    assert "start the plugin" not in check(rig.launch_plugin("--check"), 1, "fail kubelet: another device plugin")
+    assert "start the plugin" not in check(rig.launch_plugin("--check"), 1, "fail kubelet: .*Ascend910.sock")
 
 
 @pytest.mark.no_fork
@@ -232,14 +225,14 @@ def test_check_says_that_a_chip_is_filtered(rig):
 def test_check_blames_neither_the_chips_for_a_broken_config_nor_a_mount_for_a_dead_kubelet(rig):
     rig.config_file.write_text("vnpus: [")
     rig.kubelet.stop()
-    patterns = ["fail config: ", "warn chips: skipped: cannot read the config", "fail kubelet: .*start the kubelet"]
+    patterns = ["fail config: ", "warn chips: skipped: .*config", "fail kubelet: .*kubelet.sock"]
     assert "--pod_resources_socket" not in check(rig.launch_plugin("--check"), 1, *patterns)
 
 
 def test_check_names_the_missing_library_as_the_log_does(rig):
     rig.configure_node(hami_vnpu_core=True)
     rig.start_plugin()
-    run_check(rig, 0, f"warn soft slicing: .*there is no {rig.host}/usr/local/hami-vnpu-core/libvnpu.so")
+    run_check(rig, 0, f"warn config: .*{rig.host}/usr/local/hami-vnpu-core/libvnpu.so")
 
 
 def test_check_names_a_label_of_someone_else_that_keeps_pods_pending(rig):

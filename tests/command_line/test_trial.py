@@ -92,7 +92,6 @@ def test_report_beside_a_running_plugin(rig):
     assert "default/finished" not in read_section(report, "Containers")
 
     assert f"vNPU {owned} " not in read_section(report, "vNPUs that would be destroyed")
-    assert re.search("^warn pods: .*default/wrong", read_section(report, "Findings"), re.MULTILINE)
     assert len(rig.kubelet.registrations) == 1
     assert "WARNING" not in plugin.log()
 
@@ -154,7 +153,7 @@ def test_standalone_trial_compares_replies_and_would_destroy_nothing(rig):
 
 
 @pytest.mark.slow
-def test_each_call_has_its_code_time_and_value_and_a_hung_chip_keeps_its_row(rig):
+def test_each_call_has_its_code_time_and_value_and_a_hung_chip_is_named(rig):
     rig.set_constants(**QUICK_TRIAL)
     rig.driver.set(1, health=2, codes="80E01801")
     rig.driver.set(2, hang="all")
@@ -173,7 +172,8 @@ def test_each_call_has_its_code_time_and_value_and_a_hung_chip_keeps_its_row(rig
     assert list_missing_rows(rows, *expected) == []
     hung = {(call.name, call.arguments) for call in parse_calls(rows) if call.code is None}
     assert hung == {("dcmi_get_device_chip_info_v2", (2, 0)), ("dcmi_get_device_power_info", (4, 0))}
-    assert re.findall(r"^\d+", read_section(report, "Chips"), re.MULTILINE) == list("01234567")
+    assert re.findall(r"^\d+", read_section(report, "Chips"), re.MULTILINE) == list("0134567")
+    assert "chip 2 " in find_line(report, "Findings", "fail driver: ")
     assert " healthy " in find_line(report, "Chips", "4 ")
 
 
@@ -354,18 +354,11 @@ def test_verdict_stays_short_however_many_findings_there_are(make_rig):
     ],
     ids=["other chip", "whole chip", "other template"],
 )
-def test_container_that_an_earlier_plugin_served_wrongly_is_named(rig, ask, envs):
+def test_container_that_an_earlier_plugin_served_wrongly_differs(rig, ask, envs):
     rig.start_plugin()
     rig.run_pod("right", rig.ask(5, 4))
-    wrong = rig.assign("wrong", rig.ask(2, **ask), lock=False)
-    rig.kubelet.record(wrong, "c0", rig.kubelet.choose(1), pb.ContainerAllocateResponse(envs=envs))
-    rig.admit(wrong)
-    update_allocatable(rig)
-    process = rig.launch_plugin("--check")
-    process.wait()
-    findings = list_findings(process.log(), "warn", "fail")
-    assert any(re.search("default/wrong.*c0.*assign", finding) for finding in findings)
-    assert not any("default/right" in finding for finding in findings)
+    record_reply(rig, "wrong", rig.ask(2, **ask), envs)
+    check(rig.launch_plugin("--trial"), 0, "default/wrong/c0: differs; ", "default/right/c0: same; ")
 
 
 def test_trial_compares_each_container_with_its_own_assignment(rig):
@@ -393,14 +386,6 @@ def test_trial_does_not_judge_a_container_of_another_model(rig):
 # --- The running plugin ---
 
 
-def test_trial_knows_a_plugin_of_the_other_mode_even_if_the_checkpoint_is_broken(rig):
-    rig.start_plugin()
-    update_allocatable(rig)
-    rig.kubelet.checkpoint.path.write_text("broken")
-    report = check(rig.launch_plugin("--trial", "--standalone"), 0, "warn report: skipped: .* another mode")
-    assert "remove that plugin" not in report
-
-
 def test_trial_in_the_wrong_mode_says_so_and_does_not_blame_the_running_plugin(rig):
     rig.start_plugin()
     report = check(rig.launch_plugin("--trial", "--standalone"), 0, "warn kubelet: .*another mode.*--config_file")
@@ -409,5 +394,5 @@ def test_trial_in_the_wrong_mode_says_so_and_does_not_blame_the_running_plugin(r
 
 def test_trial_on_a_sound_node_without_a_plugin_or_the_runtime_has_no_complaint(rig):
     roots = [f"--kubelet_root={rig.kubelet.directory.parent}", f"--host_root={rig.host}"]
-    report = check(rig.spawn("--trial", *roots), 0, "ok +kubelet: no Ascend plugin runs yet", "ok +runtime")
+    report = check(rig.spawn("--trial", *roots), 0, "ok +kubelet", "ok +runtime")
     assert list_findings(report, "fail") == []

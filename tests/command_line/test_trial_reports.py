@@ -115,6 +115,8 @@ def test_job_keeps_the_pod_of_a_crash_and_its_commands_do_not_wait_for_success()
 
 # --- A report as a simulated node ---
 
+SAVED_REPORTS = sorted([*DATA.glob("reports/*.txt"), *DATA.glob("*/trial.txt")])
+
 
 def list_answers(report):
     """The driver's answers, without their times or their order."""
@@ -199,9 +201,9 @@ def test_text_that_is_no_report_is_refused(rig):
         load_report(rig.driver, "ok   driver: it loads, and every chip answers\n")
 
 
-@pytest.mark.parametrize("path", sorted((DATA / "reports").glob("*.txt")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", SAVED_REPORTS, ids=lambda path: str(path.relative_to(DATA)))
 def test_saved_report_gives_the_same_answers_and_its_healthy_chips_are_served(make_rig, path):
-    """To make a report from real hardware a test, save it in that directory."""
+    """To make a report from real hardware a test, save it in tests/data/reports."""
     report = path.read_text()
     rig = make_rig([])
     load_report(rig.driver, report)

@@ -10,7 +10,7 @@ from testbed.apiserver import Fault
 from testbed.driver import PRESETS
 from testbed.process import until
 from testbed.scheduler import Ask
-from tests.checking import list_findings, run_check
+from tests.checking import find_row, run_check
 from tests.helpers import HEALTHY, UNHEALTHY, stays
 
 
@@ -196,8 +196,8 @@ def test_fault_names_the_pods_that_hold_the_chip(make_rig, standalone):
         assert event["type"] == "Warning"
         assert f"chip {faulty} " in event["message"]
         assert f"chip {faulty} " in plugin.wait_for_log(f"WARNING .*default/{name}")
-    (finding,) = [line for line in list_findings(run_check(rig, 1), "fail") if "0x80E01801" in line]
-    assert re.findall(r"default/([\w-]+)", finding) == victims
+    row = find_row(run_check(rig, 1, f"fail chips: chip {faulty} .*0x80E01801"), rig.driver.uuid(faulty))
+    assert re.findall(r"default/([\w-]+)", row) == victims
     assert rig.api.pod_events("ChipFenced", "bystander") == []
     assert not re.search("WARNING .*(bystander|default/finished)", plugin.log())
 

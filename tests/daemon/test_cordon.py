@@ -108,9 +108,9 @@ def test_bad_cordon_value_is_a_warning_and_the_good_ones_count(rig, bad):
 
 
 def test_check_shows_a_cordon_and_does_not_take_it_for_a_fault(rig):
-    rig.annotate_node({CORDON: "2,nonsense"})
+    rig.annotate_node({CORDON: "2"})
     rig.start_plugin()
     until(lambda: list_closed(rig) == [2])
-    output = run_check(rig, 0, "warn .*NONSENSE")
+    output = run_check(rig, 0, "warn chips: chip 2 ")
     assert "cordoned" in find_row(output, rig.driver.uuid(2))
     assert list_findings(output, "fail") == []

@@ -189,7 +189,7 @@ def test_check_says_that_it_waits_for_a_slow_init_and_then_lists_the_chips(rig):
     process.wait_for_log("waiting .*60 s")
     assert stays(lambda: process.popen.poll() is None, 5)
     rig.driver.set_driver()
-    output = check(process, 1, "ok +driver", "fail kubelet: .*Ascend910B3.sock")
+    output = check(process, 1, "ok +driver", "fail kubelet: .*plugin")
     assert all(" healthy " in find_row(output, rig.driver.uuid(n)) for n in range(8))
 
 

@@ -11,9 +11,8 @@ from testbed.checkpoint import GATE_MOUNT
 from testbed.kubelet import AdmissionError
 from testbed.process import until
 from testbed.rig import NODE
-from testbed.scheduler import LOCK
 from tests.allocation import LARGE, SMALL, envs_of, mounts_of, sliced, wait_for_outcome, whole
-from tests.checking import run_check
+from tests.checking import check
 from tests.gates import (
     BIND_PHASE,
     SEVERAL_REVIEWS_SECONDS,
@@ -196,11 +195,10 @@ def test_reply_for_another_container_of_the_same_pod_stays_shut(rig):
     assert gate.is_file()
 
 
-def test_check_names_a_container_whose_gate_stays_shut(rig):
+def test_trial_names_a_container_whose_gate_stays_shut(rig):
     rig.start_plugin()
     misdirect(rig, rig.make_pod("misled", rig.ask(1)), has_sandbox=True)
-    rig.annotate_node({LOCK: None})
-    run_check(rig, 0, "warn pods: .*default/misled")
+    check(rig.launch_plugin("--trial"), 0, "default/misled/c0: differs; ")
 
 
 @pytest.mark.parametrize("cgroup", ["absent", "empty"])

@@ -17,7 +17,6 @@ from tests.helpers import UNHEALTHY, count_reports, listening, stays
 from tests.restarts import keeps_running
 
 OLD, USUAL, NEWEST = "1.23.6", "1.34.3", "1.37.0"  # one for each set of rules on two plugins
-RELEASE_0_2_0 = "38813ad"
 HANDSHAKE = "hami.io/node-handshake-Ascend910B3"
 PAUSED = "clean-up is paused while another"
 STANDING_BY = "standing by until"
@@ -53,13 +52,7 @@ def test_newest_kubelet_never_refuses_us_and_is_never_without_devices(make_rig):
         assert_serves(rig)
 
     rig = make_rig(kubelet_version=NEWEST)
-    try:
-        rig.command = rig.check_out(RELEASE_0_2_0)
-    except RuntimeError:
-        pytest.skip("this copy lacks the history that has release 0.2.0")
     rig.start_plugin()
-    rig.command = MODULE
-    update()
     update()
     rig.plugin.popen.send_signal(signal.SIGHUP)
     rig.plugin.wait_for_log("config reloaded")

@@ -8,7 +8,7 @@ from testbed.driver import PRESETS
 from testbed.process import until
 from testbed.scheduler import format_assignment
 from tests.allocation import LARGE, SMALL
-from tests.checking import list_findings, run_check
+from tests.checking import find_row, run_check
 from tests.helpers import stays
 
 LIMIT = "hami_vgpu_memory_limit_bytes"
@@ -86,9 +86,9 @@ def test_fault_is_told_to_the_pod_whose_reply_has_the_chip(rig):
     rewrite_assignment(rig, "bystander", rig.ask(1))
     break_chip(rig, 1)
     assert "chip 1 " in until(lambda: rig.api.pod_events("ChipFenced", "victim"))[0]["message"]
-    (finding,) = [line for line in list_findings(run_check(rig, 1), "fail") if "0x80E01801" in line]
-    assert "default/victim" in finding
-    assert "default/bystander" not in finding
+    row = find_row(run_check(rig, 1, "fail chips: chip 1 "), rig.driver.uuid(1))
+    assert "default/victim" in row
+    assert "default/bystander" not in row
     assert rig.api.pod_events("ChipFenced", "bystander") == []
 
 

@@ -1,5 +1,7 @@
 """No chip is offered while a plugin or a pod of another mode, or with another resource name, may be using it."""
 
+import socket
+
 import pytest
 
 from testbed.driver import PRESETS
@@ -102,3 +104,13 @@ def test_no_chip_is_offered_under_two_names(rig, names):
     rig.launch_plugin("--standalone", *second)
     until(lambda: rig.events("PluginConflict"))
     assert len(rig.kubelet.registrations) == 1
+
+
+def test_plugin_that_listens_only_a_while_after_it_made_its_socket_is_noticed(rig):
+    """inotify tells of the bind, when a connection is still refused, and nothing tells of the listen."""
+    rig.start_plugin()
+    with socket.socket(socket.AF_UNIX) as other:
+        other.bind(str(rig.kubelet.directory / "Ascend910.sock"))
+        assert stays(lambda: rig.kubelet.devices, 0.5)
+        other.listen()
+        until(lambda: not rig.kubelet.devices, 15)
