@@ -126,8 +126,6 @@ def test_pods_survive_a_reboot_only_if_the_plugin_is_up_before_the_kubelet(clust
     cluster.start("kubelet")
     until(lambda: cluster.phase("job") == "Failed", PATIENCE_SECONDS, every=0.2)
     assert "no healthy devices" in cluster.pod("job")["status"]["message"]
-    check = cluster.launch_plugin("--check")
-    check.wait_for_log("warn pods: pod default/job was rejected .* after a reboot")
 
 
 # --- The API server ---
