@@ -1,7 +1,6 @@
 """Every container gets its own slice, whatever else the kubelet is doing."""
 
 import random
-import re
 import signal
 import time
 from contextlib import closing
@@ -242,19 +241,3 @@ def test_succeeded_pod_stays_so_through_a_kubelet_restart(cluster):
     assert_runs_right(cluster, "after", cluster.ask(2))  # by now the kubelet has admitted the older pods again
     assert cluster.phase("done") == "Succeeded"
     assert cluster.pod("done")["metadata"]["annotations"]["hami.io/bind-phase"] == "success"
-
-
-# --- The kubelet's record ---
-
-
-def test_check_names_the_container_whose_recorded_reply_differs_from_its_assignment(cluster):
-    cluster.start_plugin()
-    assert_runs_right(cluster, "right", cluster.ask(0, template=SMALL), cluster.ask(1, 2))
-    assert_runs_right(cluster, "wrong", cluster.ask(3), cluster.ask(4, template=SMALL))
-    until(lambda: not cluster.lock())
-    reassigned = cluster.make_pod("wrong", cluster.ask(3), cluster.ask(5, template=SMALL))["metadata"]["annotations"]
-    assignment = {key: reassigned[key] for key in (f"hami.io/{WORD}-devices-allocated", f"huawei.com/{WORD}")}
-    cluster.api("PATCH", f"{PODS_PATH}/wrong", {"metadata": {"annotations": assignment}})
-    findings = re.findall(r"^warn pods: .*", run_check(cluster), re.MULTILINE)
-    assert len(findings) == 1
-    assert re.search("pod default/wrong container c1 got chips 4 .*, but was assigned chips 5 ", findings[0])

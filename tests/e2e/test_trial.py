@@ -16,7 +16,7 @@ from testbed.scheduler import LOCK, format_lock
 from tests.e2e.conftest import PROGRAM_FILES, SMALL, WORD, assert_runs_right, identify
 from tests.e2e.procedures import follow
 
-GUIDE = (PROJECT / "docs/first-run.md").read_text()
+GUIDE = (PROJECT / "docs/install.md").read_text().split("\n## The trial\n")[1].split("\n## ")[0]
 IN_CLUSTER, CHOOSE_NODE, DESCRIBE, ON_HOST, ON_HOST_WITH_CONFIG = re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL)
 APPLY, WAIT_AND_DELETE = IN_CLUSTER.split("\n", 1)
 MANIFEST = PROJECT / "examples/trial.yaml"
