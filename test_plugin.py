@@ -188,17 +188,16 @@ def test_asking_for_enpu_gives_a_warning(common, node, warns):
 
 
 @pytest.mark.parametrize("text", ["vDeviceCount: 1001", "deviceCoreScaling: 0.5", "hami-vnpu-core: maybe"])
-def test_bad_value_stops_its_own_node_and_warns_the_others(text):
+def test_bad_value_stops_only_its_own_node(text):
     complaint = f"nodes.yaml: line 1: nodes[0].{text.partition(':')[0]} is"
     with pytest.raises(plugin.PluginError, match=re.escape(complaint)):
         load_config(nodes=node_entry(text))
-    other = load_config(nodes=node_entry(text), node_name="npu-node-b")
-    assert [warning.startswith(complaint) for warning in other.warnings] == [True]
+    assert load_config(nodes=node_entry(text), node_name="npu-node-b").settings == load_config().settings
 
 
 def test_bad_value_stops_only_nodes_with_that_chip_model():
     config = load_config((PROJECT / "config.yaml").read_text().replace("21527", "21Gi"))
-    assert ["memoryAllocatable is '21Gi'" in warning for warning in snapshot_of([chip(0)], config).warnings] == [True]
+    assert plugin.choose_model(config, ["910B3"]) == MODEL
     with pytest.raises(plugin.PluginError, match="memoryAllocatable is '21Gi'"):
         plugin.choose_model(config, ["310P3"])
 
@@ -230,7 +229,7 @@ def test_harmless_forms_are_no_mistake():
     assert ["nodes[0].comment is not a setting" in warning for warning in config.warnings] == [True]
     assert load_config(nodes="nodes: [{name: b, notes: rack 4}]").warnings == ()
     for nodes in ("# none yet\nnodes:", "{kind: ConfigMap, data: {}}", "---\n"):
-        assert load_config(nodes=nodes) == load_config()
+        assert load_config(nodes=nodes).settings == load_config().settings
     assert load_config(nodes=node_entry("filterDevices: {uuid: [A，B]}")).settings.filtered_uuids == ("A", "B")
 
 

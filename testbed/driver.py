@@ -135,7 +135,7 @@ class Driver:
         home = host_root / DRIVER_DIRECTORY
         self._libraries = home / "lib64"
         shutil.copytree(build(), home, dirs_exist_ok=True)
-        (home / "lib64/driver/libdcmi.so").chmod(0o755)  # whatever the umask: --check warns if others can write it
+        (home / "lib64/driver/libdcmi.so").chmod(0o755)  # whatever the umask
         self.environment = {"SIMULATED_DCMI": str(state), "LD_LIBRARY_PATH": f"{home}/lib64/driver:{home}/lib64/common"}
         self.environment["SIMULATED_MANAGER"] = str(self.dev / "davinci_manager")
         self.chips: dict[int, Chip] = {}

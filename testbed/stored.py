@@ -95,7 +95,8 @@ def restore(rig: Rig, source: Path) -> dict[str, Json]:
     def read(name: str) -> Any:
         return json.loads((source / f"{name}.json").read_text().replace(ROOT, str(rig.directory)))
 
-    rig.api.update(rig.api.node_path, {"metadata": read("node")})
+    rig.annotate_node(read("node")["annotations"])
+    rig.api.label_node(read("node")["labels"], manager="ascend-device-plugin")
     pods = {name: rig.api.create_pod(pod) for name, pod in read("pods").items()}
     for pod in pods.values():
         rig.kubelet.add_pod(pod)

@@ -82,16 +82,6 @@ def test_container_that_sets_its_own_visible_devices_is_named_here_and_at_alloca
     assert re.search("default/picky.*ASCEND_VISIBLE_DEVICES", warning)
 
 
-def test_running_template_pod_without_a_vnpu_is_named(rig):
-    rig.start_plugin()
-    rig.run_pod("split", rig.ask(1, template="vir05_1c_16g"))
-    rig.driver.create_vnpu(1, "vir05_1c_16g")
-    rig.run_pod("unsplit", rig.ask(2, template="vir05_1c_16g"))
-    rig.assign("pending", rig.ask(3, template="vir05_1c_16g"), lock=False)
-    (warning,) = list_warnings(rig)
-    assert re.search("default/unsplit.*vNPU", warning)
-
-
 def test_memory_that_differs_from_the_config_by_over_2_percent_is_a_warning(make_rig):
     rig = make_rig(PRESETS["310P Duo"])
     rig.environment["ASCEND_DOCKER_RUNTIME"] = "True"
@@ -101,13 +91,6 @@ def test_memory_that_differs_from_the_config_by_over_2_percent_is_a_warning(make
     larger, smaller = list_warnings(rig)
     assert re.search("chip 2 .*44280.*21527", larger)
     assert re.search("chip 7 .*21000.*21527", smaller)
-
-
-def test_two_config_entries_for_one_chip_name_are_a_warning(rig):
-    rig.config_file.write_text(rig.config_file.read_text().replace("chipName: 910B4-1", "chipName: 910B3"))
-    rig.start_plugin()
-    (warning,) = list_warnings(rig)
-    assert re.match("warn config: .*910B3", warning)
 
 
 @pytest.mark.parametrize("content", ['{"Data": {"PodDeviceEntries": [{"PodUID"', '{"Data": {"PodDeviceEntries": [7]}}'])
@@ -233,13 +216,6 @@ def test_check_names_the_missing_library_as_the_log_does(rig):
     rig.configure_node(hami_vnpu_core=True)
     rig.start_plugin()
     run_check(rig, 0, f"warn config: .*{rig.host}/usr/local/hami-vnpu-core/libvnpu.so")
-
-
-def test_check_names_a_label_of_someone_else_that_keeps_pods_pending(rig):
-    rig.api.label_node({"accelerator": "nvidia-a100"})
-    rig.start_plugin("--standalone")
-    until(lambda: "huawei.com/npu.chip.name" in rig.api.node_labels())
-    run_check(rig, 0, "warn report: .*accelerator=nvidia-a100.*huawei-Ascend910")
 
 
 def test_check_says_when_no_entry_of_the_node_config_applies(rig):

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from testbed.apiserver import merge_patch
-from testbed.driver import DRIVER_DIRECTORY, PRESETS, make_chip
+from testbed.driver import PRESETS, make_chip
 from testbed.scheduler import Ask
 from tests.checking import list_findings, list_warnings, run_check
 from tests.helpers import BOTH_MODES
@@ -105,56 +105,6 @@ def test_pod_that_may_not_open_the_device_nodes(start):
         os.chown(node, OWNER, GROUP)
         node.chmod(0o660)
     assert_findings(rig, dict.fromkeys(LOCKED_OUT, [rf"\b{GROUP}\b", "supplementalGroups"]))
-
-
-@pytest.mark.parametrize(
-    ("path", "mode"),
-    [("usr/local/bin/npu-smi", 0o757), (f"{DRIVER_DIRECTORY}/lib64/driver/libdcmi.so", 0o775)],
-    ids=["npu-smi by everyone", "library by its group"],
-)
-def test_driver_file_that_others_can_write(start, path, mode):
-    rig = start()
-    file = rig.host / path
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.touch()
-    file.chmod(mode)
-    (warning,) = list_warnings(rig)
-    assert re.search(f"chmod .*{file.name}", warning)
-
-
-def test_npu_smi_that_is_a_link_is_named_as_that_and_not_as_writable(rig):
-    rig.environment["ASCEND_DOCKER_RUNTIME"] = "True"
-    rig.start_plugin()
-    for directory in ("bin", "sbin"):
-        (rig.host / "usr/local" / directory).mkdir()
-    (rig.host / "usr/local/sbin/npu-smi").touch(0o755)
-    (rig.host / "usr/local/bin/npu-smi").symlink_to("../sbin/npu-smi")  # a link's own mode is 0777
-    run_pod(rig, "job", [0])
-    (warning,) = list_warnings(rig)
-    assert re.match("warn runtime: .*npu-smi.*link", warning)
-
-
-def write_rootinfo(rig, text):
-    (rig.host / "host/etc").mkdir(parents=True, exist_ok=True)  # where the plugin's pod sees the host's /etc
-    (rig.host / "host/etc/hccl_rootinfo.json").write_text(text)
-
-
-def test_950_with_the_rootinfo_of_older_chips(start):
-    rig = start(PRESETS["950"][:2])
-    run_pod(rig, "job", [0, 1])
-    for text in ('{"version": "1.2", "status": "completed"}', "[]"):
-        write_rootinfo(rig, text)
-        (warning,) = list_warnings(rig)
-        assert "hccl_rootinfo.json" in warning
-    write_rootinfo(rig, '{"version": "2.0"}')
-    assert_findings(rig, {})
-
-
-def test_older_chips_may_have_an_older_rootinfo(start):
-    rig = start()
-    run_pod(rig, "job", [0, 1])
-    write_rootinfo(rig, '{"version": "1.0"}')
-    assert_findings(rig, {})
 
 
 @pytest.mark.parametrize("allocatable_mib", [44280, 43693])

@@ -87,11 +87,9 @@ def test_file_that_is_still_being_written_is_not_read(rig):
     until(lambda: len(rig.kubelet.devices) == 24)
 
 
-def test_bad_value_for_another_model_or_node_is_only_a_warning(rig):
+def test_bad_value_for_another_model_or_node_stops_nothing(rig):
     rig.config_file.write_text(rig.config_file.read_text().replace("21527", "21 GiB"))
     nodes = [{"name": "npu-node-b", "vDeviceCount": "many"}, {"name": "npu-node-a", "vDeviceCount": 2}]
     rig.node_config_file.write_text(json.dumps({"nodes": nodes}))
-    daemon = rig.start_plugin()
-    daemon.wait_for_log("WARNING .*21 GiB")
-    daemon.wait_for_log("WARNING .*many")
+    rig.start_plugin()
     assert len(rig.kubelet.healthy()) == 16

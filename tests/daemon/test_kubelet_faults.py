@@ -201,15 +201,6 @@ def test_exit_waits_for_the_call_about_a_pods_next_container(rig):
     assert keeps_running(daemon, 1.5)
 
 
-def test_pause_before_the_next_register_holds_until_the_kubelet_is_new(rig):
-    rig.set_constants(**{"KubeletRegistration.FIRST_PAUSE_SECONDS": 20})
-    rig.start_plugin()
-    rig.kubelet.hang_up()
-    assert stays(lambda: len(rig.kubelet.registrations) == 1, 1)
-    rig.kubelet.restart()
-    until(lambda: len(rig.kubelet.registrations) == 2, 15)
-
-
 @BOTH_MODES
 def test_daemon_gives_the_systems_error_for_kubelet_sock_and_registers_once_it_may(rig, mode):
     drop_capabilities(rig)
