@@ -16,6 +16,7 @@ from testbed.scheduler import make_pod
 DATA = Path(__file__).parent / "data"
 HEALTHY = ({"Healthy"}, True, 4)  # Rig.offer of a 910B3
 UNHEALTHY = ({"Unhealthy"}, False, 0)
+QUICK_HEALTH = {"Driver.HEALTH_POLL_SECONDS": 0.2, "TICK_SECONDS": 0.1, "RECOVERY_SECONDS": 0.2}
 BOTH_MODES = pytest.mark.parametrize("mode", [[], ["--standalone"]], ids=["scheduler", "standalone"])
 
 

@@ -13,6 +13,7 @@ from testbed.kubelet import AdmissionError, StartError
 from testbed.process import until
 from testbed.scheduler import LOCK, format_lock
 from tests.allocation import FOR_EVER, LARGE, SMALL, envs_of, expect_refusal, sliced, wait_for_outcome, whole
+from tests.gates import expect_held_back
 from tests.helpers import UNHEALTHY, count_reports, stays
 
 HANDSHAKE = "hami.io/node-handshake-Ascend910B3"
@@ -60,8 +61,8 @@ def test_pods_recreated_under_their_names_twice_get_their_own_chips(rig):
             rig.api.delete_pod(pod["metadata"]["name"])
         successors = create(generation)
         for pod in pods.values():  # the kubelet has yet to learn of the deletions, and these replies start nothing
-            with pytest.raises(StartError):
-                rig.admit(pod)
+            rig.kubelet.admit(pod)
+            expect_held_back(rig, pod)
         for pod in pods.values():
             rig.kubelet.remove_pod(pod)
         pods = successors

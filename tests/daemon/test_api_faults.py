@@ -30,7 +30,7 @@ def test_long_outage_fails_the_pod_in_the_end_and_its_lock_goes(rig):
 
 @pytest.mark.slow
 def test_heartbeat_answers_the_handshake_on_its_timer_and_never_breaks_a_waiting_pods_lock(rig):
-    rig.set_constants(REPORT_SECONDS=10, LOCK_GRACE_SECONDS=1)
+    rig.set_constants(REPORT_SECONDS=5, REPORT_JITTER_SECONDS=0, LOCK_GRACE_SECONDS=1)
     rig.start_plugin()
     rig.assign("waiting", rig.ask(0))
     rig.annotate_node({HANDSHAKE: "Requesting_2026-03-02 10:00:00"})
@@ -43,7 +43,7 @@ def test_heartbeat_answers_the_handshake_on_its_timer_and_never_breaks_a_waiting
 
 @pytest.mark.slow
 def test_stale_locks_are_released_after_a_grace_and_by_compare_and_swap(rig):
-    rig.set_constants(REPORT_SECONDS=3, LOCK_GRACE_SECONDS=2)
+    rig.set_constants(REPORT_SECONDS=1, REPORT_JITTER_SECONDS=0, LOCK_GRACE_SECONDS=1)
     rig.start_plugin()
     rig.assign("running", rig.ask(0), lock=False)
     rig.update_pod("running", {"status": {"phase": "Running"}})
@@ -56,7 +56,7 @@ def test_stale_locks_are_released_after_a_grace_and_by_compare_and_swap(rig):
         locked_at = time.monotonic()
         rig.annotate_node({LOCK: lock})
         until(lambda: not rig.lock())
-        assert time.monotonic() - locked_at >= 2
+        assert time.monotonic() - locked_at >= 1
         until(lambda lock=lock: any(lock in event for event in rig.events("DeadLockReleased")))
 
     rig.assign("next", rig.ask(2), lock=False)

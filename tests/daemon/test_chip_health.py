@@ -11,7 +11,7 @@ from testbed.driver import PRESETS
 from testbed.process import until
 from testbed.scheduler import Ask
 from tests.checking import find_row, run_check
-from tests.helpers import HEALTHY, UNHEALTHY, stays
+from tests.helpers import BOTH_MODES, HEALTHY, QUICK_HEALTH, UNHEALTHY, stays
 
 
 def test_faulty_lost_and_mute_chips_are_unhealthy_until_they_recover(rig):
@@ -31,8 +31,8 @@ def test_faulty_lost_and_mute_chips_are_unhealthy_until_they_recover(rig):
     assert len(rig.events("ChipFenced")) == 3
 
 
-@pytest.mark.slow
 def test_events_of_a_chip_that_fails_again_and_again_are_few_and_end_on_unhealthy(rig):
+    rig.set_constants(**QUICK_HEALTH)
     rig.start_plugin()
     for health in (2, 0, 2, 0, 2):
         rig.driver.set(0, health=health)
@@ -58,6 +58,7 @@ def test_flapping_chip_stays_unhealthy_without_flooding_the_api(make_rig):
 
 @pytest.mark.slow
 def test_hung_call_makes_its_chip_unhealthy_and_holds_up_nothing_else(rig):
+    rig.set_constants(**QUICK_HEALTH, HANG_SECONDS=4, SLOW_POLL_SECONDS=1)
     plugin = rig.start_with_metrics()
     rig.run_pod("warm-up", rig.ask(3))
     threads = plugin.footprint()["threads"]
@@ -113,7 +114,7 @@ def test_readings_that_take_3_seconds_to_fail_cost_neither_health_nor_the_scrape
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", [[], ["--standalone"]], ids=["scheduler", "standalone"])
+@BOTH_MODES
 def test_only_the_health_query_decides_health_while_other_calls_hang(rig, mode):
     rig.set_constants(HANG_SECONDS=4, SLOW_POLL_SECONDS=1)
     rig.enable_soft_slicing()

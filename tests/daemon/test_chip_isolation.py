@@ -8,9 +8,8 @@ from testbed.kubelet import AdmissionError
 from testbed.process import until
 from testbed.scheduler import Ask
 from tests.allocation import SMALL, expect_refusal, wait_for_outcome, whole
-from tests.helpers import HEALTHY, UNHEALTHY, stays
+from tests.helpers import HEALTHY, QUICK_HEALTH, UNHEALTHY, stays
 
-QUICK_HEALTH = {"POLL_SECONDS": 0.1, "TICK_SECONDS": 0.05, "RECOVERY_SECONDS": 0.2}
 MAJOR = {"health": 2, "codes": "80E01801"}
 SOUND = {"health": 0, "codes": "", "fail_health": 0}
 DAY_SECONDS = 24 * 3600

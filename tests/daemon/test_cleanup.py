@@ -5,7 +5,6 @@ Each vNPU here was made for a pod. test_vnpu_ownership.py has those that were no
 
 import re
 import shutil
-import socket
 import threading
 import time
 import uuid
@@ -18,7 +17,7 @@ from testbed.driver import EVERY_VNPU
 from testbed.process import until
 from testbed.scheduler import Ask
 from tests.allocation import FOR_EVER, LARGE, SMALL, SOFT_HOME, sliced, whole
-from tests.helpers import HEALTHY, stays
+from tests.helpers import HEALTHY, listening, stays
 from tests.vnpus import (
     EVERY_SECOND,
     QUICK_LISTINGS,
@@ -318,6 +317,7 @@ def hang_in_the_destroy(rig, vnpu):
 @pytest.mark.slow
 @pytest.mark.parametrize("hang", [hang_in_the_list, hang_in_the_last_reading, hang_in_the_destroy])
 def test_hang_costs_only_its_own_chip_and_the_log_names_that_chip(rig, hang):
+    rig.set_constants(**QUICK_LISTINGS, HANG_SECONDS=3)
     daemon = rig.start_plugin(EVERY_SECOND)
     stuck = leak(rig, 0, used=1)
     hang(rig, stuck)
@@ -388,10 +388,9 @@ def test_nothing_is_cleaned_up_while_another_plugin_lives(rig):
 
 
 def test_plugin_under_another_common_word_counts_as_another_plugin(rig):
+    rig.set_constants(**QUICK_LISTINGS, ABSENCE_SECONDS=0.5)
     vnpu = leak_for_the_next_plugin(rig)
-    with socket.socket(socket.AF_UNIX) as other:
-        other.bind(str(rig.kubelet.directory / "Ascend910B.sock"))
-        other.listen()
+    with listening(rig.kubelet.directory / "Ascend910B.sock"):
         rig.launch_plugin(EVERY_SECOND).wait_for_log("WARNING .*Ascend910B.sock")
         assert stays(lambda: rig.driver.vnpus() == {vnpu}, THREE_PASSES_SECONDS)
     wait_until_destroyed(rig, vnpu)

@@ -147,7 +147,7 @@ def test_chips_are_counted_and_a_cordoned_one_is_told_from_a_faulty_one(rig):
     assert rig.scrape("ascend_device_plugin_chips") == [7]
 
 
-@pytest.mark.parametrize("mode", [[], ["--standalone"]], ids=["scheduler", "standalone"])
+@BOTH_MODES
 def test_node_whose_driver_lists_no_chip_says_so_with_a_zero(rig, mode):
     rig.driver.set_driver(fail_init=-8005)
     rig.launch_plugin(f"--metrics_address={rig.metrics_address}", *mode).wait_for_log("driver is not ready")

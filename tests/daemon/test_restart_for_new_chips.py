@@ -11,7 +11,7 @@ from testbed.apiserver import Fault
 from testbed.driver import DRIVER_DIRECTORY, write_pci_device
 from testbed.process import until
 from tests.checking import status_of
-from tests.helpers import HEALTHY
+from tests.helpers import BOTH_MODES, HEALTHY
 from tests.restarts import (
     PATIENCE_SECONDS,
     QUICK_SEARCH,
@@ -48,7 +48,7 @@ def allocate_device_nodes(rig):
     return {device.host_path for device in rig.admit(rig.assign("job", rig.ask(*range(8))))["c0"].devices}
 
 
-@pytest.mark.parametrize("mode", [[], ["--standalone"]], ids=["scheduler", "standalone"])
+@BOTH_MODES
 def test_container_that_started_before_the_driver_is_restarted_and_pods_get_every_node(rig, mode):
     rig.driver.set_loaded(False)
     enter_container(rig)

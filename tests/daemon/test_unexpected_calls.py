@@ -9,6 +9,7 @@ from testbed.kubelet import AdmissionError, StartError
 from testbed.process import until
 from tests.allocation import LARGE, SMALL, envs_of, expect_refusal, sliced, whole
 from tests.checking import list_findings, run_check
+from tests.helpers import BOTH_MODES
 
 TO_ALLOCATE = "hami.io/Ascend910B3-devices-to-allocate"
 VOLCANO = {"scheduling.k8s.io/group-name": "podgroup-1"}
@@ -135,7 +136,7 @@ def test_reply_that_is_cut_short_is_asked_for_again(rig):
     assert dict(rig.kubelet.allocate(rig.kubelet.healthy()[:1]).envs) == whole(1)
 
 
-@pytest.mark.parametrize("mode", [[], ["--standalone"]], ids=["scheduler", "standalone"])
+@BOTH_MODES
 def test_only_allocate_asks_an_old_kubelet_for_its_list(make_rig, mode):
     rig = make_rig(kubelet_version="1.29.4")
     rig.start_with_metrics("--check_idle_vnpu_interval=1", *mode)

@@ -9,6 +9,7 @@ from testbed.kubelet import AdmissionError
 from testbed.process import until
 from tests.allocation import whole
 from tests.gates import allocate_unrecorded, is_left_alone, is_open, review_quickly, stays_shut
+from tests.helpers import BOTH_MODES
 from tests.restarts import keeps_running
 
 MIB = 1 << 20
@@ -54,7 +55,7 @@ def test_unreadable_checkpoint_refuses_new_pods_and_fails_none_until_it_is_writt
     assert plugin.stop() == 0
 
 
-@pytest.mark.parametrize("mode", [[], ["--standalone"]], ids=["scheduler", "standalone"])
+@BOTH_MODES
 def test_plugin_that_starts_beside_an_unreadable_checkpoint_lives(rig, monkeypatch, mode):
     stop_writing(rig, monkeypatch).write_bytes(UNREADABLE["deep nesting"])
     plugin = rig.launch_plugin(*mode)
