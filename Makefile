@@ -22,7 +22,7 @@ export GRPC_ENABLE_FORK_SUPPORT := 0
 .PHONY: demo test lint e2e test-packaging soak bench cluster-tools proto image bundle bundle-amd64 bundle-arm64 clean
 
 demo: .venv/dev
-	@$(RUN) -m testbed.demo
+	@$(RUN) -m testbed.standins.demo
 
 # Most tests wait on the daemon's timers, so more workers than cores pay off.
 test: .venv/dev
@@ -34,19 +34,19 @@ lint: .venv/lint
 	.venv/bin/mypy
 
 e2e: .venv/dev cluster-tools
-	testbed/sandbox.sh $(RUN) -m pytest -v $(or $(TESTS),tests/e2e) $(ARGS)
+	testbed/cluster/sandbox.sh $(RUN) -m pytest -v $(or $(TESTS),tests/e2e) $(ARGS)
 
 test-packaging: .venv/dev
 	$(RUN) -m pytest -v tests/packaging/test_installs.py $(ARGS)
 
 soak: .venv/dev
-	$(RUN) -m testbed.soak $(ARGS)
+	$(RUN) -m testbed.standins.soak $(ARGS)
 
 bench: .venv/dev cluster-tools
-	testbed/sandbox.sh $(RUN) -u -m testbed.bench $(ARGS)
+	testbed/cluster/sandbox.sh $(RUN) -u -m testbed.bench $(ARGS)
 
 cluster-tools: .venv/dev
-	testbed/install-cluster-tools.sh
+	testbed/cluster/install-cluster-tools.sh
 	$(RUN) -m pip download -q -r requirements.txt -d build/wheels
 
 # Code from this old generator loads in old and new images alike. It has wheels for Python 3.9 to 3.11.

@@ -11,9 +11,9 @@ from dataclasses import replace
 import pytest
 
 import ascend_device_plugin as plugin
-from testbed.driver import PRESETS, PROJECT
-from testbed.process import until
-from testbed.scheduler import Ask
+from testbed.standins.driver import PRESETS, PROJECT
+from testbed.standins.process import until
+from testbed.standins.scheduler import Ask
 from tests.helpers import (
     DATA,
     MODEL,

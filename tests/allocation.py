@@ -4,8 +4,8 @@ import struct
 
 import pytest
 
-from testbed.kubelet import AdmissionError
-from testbed.process import until
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import until
 
 SMALL = "vir05_1c_16g"
 LARGE = "vir10_3c_32g"

@@ -2,7 +2,7 @@
 
 import re
 
-from testbed.rig import fetch
+from testbed.standins.rig import fetch
 
 SECTIONS = ["Node", "Offer", "Containers", "vNPUs that would be destroyed", "Chips", "Findings"]  # in any order
 QUICK_TRIAL = {"Trial.CHIP_SECONDS": 4}  # how long it waits for a call that hangs

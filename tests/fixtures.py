@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 import ascend_device_plugin  # noqa: F401  (it sets the variables that make gRPC safe to fork, before gRPC is imported)
-from testbed.rig import Rig
+from testbed.standins.rig import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -3,8 +3,8 @@
 import pytest
 
 import deviceplugin_pb2 as pb
-from testbed.kubelet import StartError
-from testbed.process import until
+from testbed.standins.kubelet import StartError
+from testbed.standins.process import until
 from tests.allocation import LARGE
 from tests.helpers import stays
 

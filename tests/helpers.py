@@ -9,9 +9,9 @@ import pytest
 
 import ascend_device_plugin as plugin
 import deviceplugin_pb2 as pb
-from testbed.apiserver import merge_patch
-from testbed.driver import PROJECT
-from testbed.scheduler import make_pod
+from testbed.standins.apiserver import merge_patch
+from testbed.standins.driver import PROJECT
+from testbed.standins.scheduler import make_pod
 
 DATA = Path(__file__).parent / "data"
 HEALTHY = ({"Healthy"}, True, 4)  # Rig.offer of a 910B3

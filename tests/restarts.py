@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from testbed.process import until
+from testbed.standins.process import until
 from tests.helpers import stays
 
 PATIENCE_SECONDS = 120  # each search and each restart is a new process, which is slow on a busy machine

@@ -2,7 +2,7 @@
 
 import uuid
 
-from testbed.process import until
+from testbed.standins.process import until
 from tests.allocation import LARGE, SMALL
 from tests.helpers import stays
 

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from testbed.apiserver import Fault, merge_patch
-from testbed.driver import DRIVER_VERSION, PRESETS
-from testbed.process import until
-from testbed.scheduler import LOCK, format_lock
+from testbed.standins.apiserver import Fault, merge_patch
+from testbed.standins.driver import DRIVER_VERSION, PRESETS
+from testbed.standins.process import until
+from testbed.standins.scheduler import LOCK, format_lock
 from tests.checking import check, find_row, list_findings, list_warnings, run_check, update_allocatable
 from tests.preludes import drop_capabilities
 

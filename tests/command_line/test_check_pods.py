@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from testbed.apiserver import merge_patch
-from testbed.driver import PRESETS, make_chip
-from testbed.scheduler import Ask
+from testbed.standins.apiserver import merge_patch
+from testbed.standins.driver import PRESETS, make_chip
+from testbed.standins.scheduler import Ask
 from tests.checking import list_findings, list_warnings, run_check
 from tests.helpers import BOTH_MODES
 

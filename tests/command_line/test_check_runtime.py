@@ -3,7 +3,7 @@
 import pytest
 
 import ascend_device_plugin as plugin
-from testbed.driver import PRESETS, make_chip
+from testbed.standins.driver import PRESETS, make_chip
 from tests.checking import check, list_warnings
 from tests.helpers import make_host_files
 

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 import ascend_device_plugin as plugin
-from testbed.driver import PROJECT, make_chip
+from testbed.standins.driver import PROJECT, make_chip
 from tests.helpers import HEALTHY, load_config
 
 CLEAN = (PROJECT / "config.yaml").read_text()

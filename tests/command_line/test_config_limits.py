@@ -5,8 +5,8 @@ import textwrap
 
 import pytest
 
-from testbed.driver import PROJECT
-from testbed.process import until
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import until
 
 DEVICES = (PROJECT / "config.yaml").read_text()
 OWN_ENTRY = "- name: npu-node-a\n  filterDevices: {index: [6, 7]}\n"

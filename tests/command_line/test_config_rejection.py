@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed.process import until
+from testbed.standins.process import until
 from tests.helpers import stays
 
 GOOD = "nodes:\n- name: npu-node-a\n  filterDevices: {index: [7]}\n"

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from testbed.kubelet import AdmissionError
-from testbed.process import until
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import until
 from tests.allocation import whole
 from tests.helpers import HEALTHY
 

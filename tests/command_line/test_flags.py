@@ -10,8 +10,8 @@ import sys
 import pytest
 
 import ascend_device_plugin as plugin
-from testbed.driver import PROJECT
-from testbed.process import SCRIPT
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import SCRIPT
 
 
 def test_go_plugins_flags_are_accepted_and_the_driver_is_found_without_a_library_path(rig):

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from testbed.process import until
+from testbed.standins.process import until
 from tests.helpers import DATA
 
 # --- Flags and exit codes ---

@@ -8,9 +8,9 @@ import shutil
 import pytest
 
 import deviceplugin_pb2 as pb
-from testbed.driver import DRIVER_DIRECTORY, DRIVER_VERSION, PRESETS, make_chip
-from testbed.report import parse_calls
-from testbed.scheduler import LOCK, Ask, format_lock
+from testbed.standins.driver import DRIVER_DIRECTORY, DRIVER_VERSION, PRESETS, make_chip
+from testbed.standins.report import parse_calls
+from testbed.standins.scheduler import LOCK, Ask, format_lock
 from tests.allocation import LARGE, SMALL, SOFT_HOME, sliced, whole
 from tests.checking import (
     QUICK_TRIAL,

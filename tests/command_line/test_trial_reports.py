@@ -5,9 +5,9 @@ import re
 import pytest
 import yaml
 
-from testbed.driver import PRESETS, PROJECT, make_chip
-from testbed.process import until
-from testbed.report import Call, load_report, parse_calls
+from testbed.standins.driver import PRESETS, PROJECT, make_chip
+from testbed.standins.process import until
+from testbed.standins.report import Call, load_report, parse_calls
 from tests.allocation import LARGE, SMALL
 from tests.checking import (
     QUICK_TRIAL,

@@ -8,10 +8,10 @@ import grpc
 import pytest
 
 import deviceplugin_pb2 as pb
-from testbed.apiserver import Fault
-from testbed.kubelet import AdmissionError, StartError
-from testbed.process import until
-from testbed.scheduler import LOCK, format_lock
+from testbed.standins.apiserver import Fault
+from testbed.standins.kubelet import AdmissionError, StartError
+from testbed.standins.process import until
+from testbed.standins.scheduler import LOCK, format_lock
 from tests.allocation import FOR_EVER, LARGE, SMALL, envs_of, expect_refusal, sliced, wait_for_outcome, whole
 from tests.gates import expect_held_back
 from tests.helpers import UNHEALTHY, count_reports, stays

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from testbed.driver import make_chip
-from testbed.kubelet import AdmissionError
-from testbed.process import until
-from testbed.scheduler import LOCK
+from testbed.standins.driver import make_chip
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import until
+from testbed.standins.scheduler import LOCK
 from tests.allocation import wait_for_outcome
 from tests.helpers import DATA, stays
 

@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from testbed.apiserver import Fault
-from testbed.kubelet import AdmissionError
-from testbed.process import until
-from testbed.scheduler import LOCK, format_lock
+from testbed.standins.apiserver import Fault
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import until
+from testbed.standins.scheduler import LOCK, format_lock
 from tests.allocation import FOR_EVER, envs_of, wait_for_outcome, whole
 from tests.helpers import UNHEALTHY, stays
 

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from testbed.driver import PRESETS
-from testbed.process import until
+from testbed.standins.driver import PRESETS
+from testbed.standins.process import until
 from tests.allocation import allocate
 from tests.checking import check
 from tests.helpers import BOTH_MODES, make_file

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from testbed.driver import DRIVER_VERSION, make_chip
-from testbed.kubelet import AdmissionError
-from testbed.process import until
+from testbed.standins.driver import DRIVER_VERSION, make_chip
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import until
 from tests.checking import find_row, list_findings, run_check
 
 HEALTHY = ({"Healthy"}, True, 1)

@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from testbed.apiserver import Fault
-from testbed.driver import PRESETS
-from testbed.process import until
-from testbed.scheduler import Ask
+from testbed.standins.apiserver import Fault
+from testbed.standins.driver import PRESETS
+from testbed.standins.process import until
+from testbed.standins.scheduler import Ask
 from tests.checking import find_row, run_check
 from tests.helpers import BOTH_MODES, HEALTHY, QUICK_HEALTH, UNHEALTHY, stays
 

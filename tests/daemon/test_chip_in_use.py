@@ -2,8 +2,8 @@
 
 import pytest
 
-from testbed.process import until
-from testbed.scheduler import format_time
+from testbed.standins.process import until
+from testbed.standins.scheduler import format_time
 from tests.allocation import SMALL, sliced, whole
 from tests.gates import (
     expect_held_back,

@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from testbed.kubelet import AdmissionError
-from testbed.process import until
-from testbed.scheduler import Ask
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import until
+from testbed.standins.scheduler import Ask
 from tests.allocation import SMALL, expect_refusal, wait_for_outcome, whole
 from tests.helpers import HEALTHY, QUICK_HEALTH, UNHEALTHY, stays
 

@@ -12,10 +12,10 @@ import uuid
 import pytest
 
 import deviceplugin_pb2 as pb
-from testbed.apiserver import Fault
-from testbed.driver import EVERY_VNPU
-from testbed.process import until
-from testbed.scheduler import Ask
+from testbed.standins.apiserver import Fault
+from testbed.standins.driver import EVERY_VNPU
+from testbed.standins.process import until
+from testbed.standins.scheduler import Ask
 from tests.allocation import FOR_EVER, LARGE, SMALL, SOFT_HOME, sliced, whole
 from tests.helpers import HEALTHY, listening, stays
 from tests.vnpus import (

@@ -2,9 +2,9 @@
 
 import pytest
 
-from testbed.apiserver import Fault
-from testbed.kubelet import AdmissionError
-from testbed.process import until
+from testbed.standins.apiserver import Fault
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import until
 from tests.checking import find_row, list_findings, run_check
 from tests.helpers import stays
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 import pytest
 import trustme
 
-from testbed.apiserver import format_kubeconfig, inline_certificate
-from testbed.process import until
+from testbed.standins.apiserver import format_kubeconfig, inline_certificate
+from testbed.standins.process import until
 from tests.allocation import whole
 from tests.preludes import resolve_every_host_to_the_api_server
 

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from testbed.driver import PRESETS, make_chip, write_pci_device
-from testbed.process import until
+from testbed.standins.driver import PRESETS, make_chip, write_pci_device
+from testbed.standins.process import until
 from tests.checking import check, find_row, status_of
 from tests.helpers import HEALTHY, UNHEALTHY, stays
 from tests.restarts import (

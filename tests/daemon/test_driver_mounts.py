@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed.driver import DRIVER_DIRECTORY
+from testbed.standins.driver import DRIVER_DIRECTORY
 from tests.allocation import allocate, mounts_of
 from tests.helpers import BOTH_MODES, make_file, make_host_files
 

@@ -7,10 +7,10 @@ import uuid
 
 import pytest
 
-from testbed.checkpoint import GATE_MOUNT
-from testbed.kubelet import AdmissionError
-from testbed.process import until
-from testbed.rig import NODE
+from testbed.standins.checkpoint import GATE_MOUNT
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import until
+from testbed.standins.rig import NODE
 from tests.allocation import LARGE, SMALL, envs_of, mounts_of, sliced, wait_for_outcome, whole
 from tests.checking import check
 from tests.gates import (

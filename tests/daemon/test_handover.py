@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from testbed.apiserver import Fault
-from testbed.process import MODULE, until
-from testbed.scheduler import LOCK, format_lock
+from testbed.standins.apiserver import Fault
+from testbed.standins.process import MODULE, until
+from testbed.standins.scheduler import LOCK, format_lock
 from tests.allocation import FOR_EVER, whole
 from tests.checking import status_of
 from tests.helpers import UNHEALTHY, count_reports, listening, stays

@@ -4,9 +4,9 @@ import uuid
 
 import pytest
 
-from testbed.driver import PRESETS
-from testbed.process import until
-from testbed.scheduler import format_assignment
+from testbed.standins.driver import PRESETS
+from testbed.standins.process import until
+from testbed.standins.scheduler import format_assignment
 from tests.allocation import LARGE, SMALL
 from tests.checking import find_row, run_check
 from tests.helpers import stays

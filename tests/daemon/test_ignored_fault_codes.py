@@ -2,8 +2,8 @@
 
 import pytest
 
-from testbed.driver import make_chip
-from testbed.process import until
+from testbed.standins.driver import make_chip
+from testbed.standins.process import until
 from tests.checking import find_row, list_findings, run_check
 from tests.helpers import HEALTHY, UNHEALTHY
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 import pytest
 
 import deviceplugin_pb2 as pb
-from testbed.apiserver import Fault
-from testbed.kubelet import AdmissionError
-from testbed.process import run, until
+from testbed.standins.apiserver import Fault
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import run, until
 from tests.allocation import LARGE, envs_of, whole
 from tests.helpers import BOTH_MODES, stays
 from tests.preludes import drop_capabilities

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from testbed.apiserver import Fault
-from testbed.driver import DRIVER_VERSION, PRESETS, make_chip
-from testbed.process import until
+from testbed.standins.apiserver import Fault
+from testbed.standins.driver import DRIVER_VERSION, PRESETS, make_chip
+from testbed.standins.process import until
 from tests.allocation import FOR_EVER
 from tests.helpers import count_reports, stays
 

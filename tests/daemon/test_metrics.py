@@ -8,10 +8,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from testbed.apiserver import Fault
-from testbed.driver import DRIVER_VERSION, PRESETS
-from testbed.process import until
-from testbed.scheduler import Ask
+from testbed.standins.apiserver import Fault
+from testbed.standins.driver import DRIVER_VERSION, PRESETS
+from testbed.standins.process import until
+from testbed.standins.scheduler import Ask
 from tests.allocation import SMALL, allocate, read_chips
 from tests.checking import find_row, run_check, status_of
 from tests.helpers import BOTH_MODES

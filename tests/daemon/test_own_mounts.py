@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from testbed.apiserver import Fault
-from testbed.process import until
+from testbed.standins.apiserver import Fault
+from testbed.standins.process import until
 from tests.allocation import FOR_EVER, mounts_of
 
 DRIVER = "/usr/local/Ascend/driver"

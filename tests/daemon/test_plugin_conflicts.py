@@ -4,10 +4,10 @@ import socket
 
 import pytest
 
-from testbed.driver import PRESETS
-from testbed.process import until
-from testbed.rig import fetch
-from testbed.scheduler import Ask
+from testbed.standins.driver import PRESETS
+from testbed.standins.process import until
+from testbed.standins.rig import fetch
+from testbed.standins.scheduler import Ask
 from tests.checking import check, status_of
 from tests.helpers import HEALTHY, listening, stays
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from testbed.apiserver import Fault
-from testbed.process import until
-from testbed.scheduler import format_time
+from testbed.standins.apiserver import Fault
+from testbed.standins.process import until
+from testbed.standins.scheduler import format_time
 from tests.allocation import FOR_EVER, expect_refusal
 from tests.gates import (
     BIND_PHASE,

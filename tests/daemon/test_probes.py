@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from testbed.apiserver import Fault
-from testbed.process import until
-from testbed.rig import fetch
+from testbed.standins.apiserver import Fault
+from testbed.standins.process import until
+from testbed.standins.rig import fetch
 from tests.allocation import FOR_EVER
 from tests.checking import status_of
 

@@ -6,10 +6,10 @@ Add to these lists with each release. A change to an existing entry breaks someb
 import json
 import re
 
-from testbed.apiserver import Fault
-from testbed.driver import PRESETS
-from testbed.process import until
-from testbed.rig import fetch
+from testbed.standins.apiserver import Fault
+from testbed.standins.driver import PRESETS
+from testbed.standins.process import until
+from testbed.standins.rig import fetch
 from tests.allocation import SMALL, SOFT_HOME, format_usage
 
 # --- Annotations, labels and events ---

@@ -2,8 +2,8 @@
 
 import pytest
 
-from testbed.driver import PRESETS
-from testbed.process import until
+from testbed.standins.driver import PRESETS
+from testbed.standins.process import until
 from tests.allocation import allocate, read_chips
 from tests.checking import check, list_findings, update_allocatable
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from testbed.apiserver import Fault
-from testbed.driver import DRIVER_DIRECTORY, write_pci_device
-from testbed.process import until
+from testbed.standins.apiserver import Fault
+from testbed.standins.driver import DRIVER_DIRECTORY, write_pci_device
+from testbed.standins.process import until
 from tests.checking import status_of
 from tests.helpers import BOTH_MODES, HEALTHY
 from tests.restarts import (

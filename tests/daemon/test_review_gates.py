@@ -3,8 +3,8 @@ import uuid
 import pytest
 
 import deviceplugin_pb2 as pb
-from testbed.kubelet import AdmissionError
-from testbed.process import until
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import until
 from tests.allocation import SMALL, SOFT_HOME, whole
 from tests.daemon.test_gates import create_plugin_pod, run_in_a_pod
 from tests.gates import STAMP, allocate_unrecorded, expect_held_back, is_left_alone, is_open, review_quickly

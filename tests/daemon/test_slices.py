@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from testbed.process import until
+from testbed.standins.process import until
 from tests.allocation import SMALL, SOFT_HOME, expect_refusal, format_usage, mounts_of, sliced, whole
 from tests.helpers import DATA, HEALTHY, UNHEALTHY
 

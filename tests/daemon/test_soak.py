@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed.soak import KUBELET_VERSION, soak, soak_with_guesses
+from testbed.standins.soak import KUBELET_VERSION, soak, soak_with_guesses
 
 
 @pytest.mark.slow

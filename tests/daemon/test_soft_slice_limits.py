@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed.process import until
+from testbed.standins.process import until
 from tests.allocation import SMALL, SOFT_HOME, expect_refusal, mounts_of, sliced, whole
 
 PRELOAD = "/hami-vnpu-core/libvnpu.so\n"

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from testbed.driver import DRIVER_VERSION, PRESETS, make_chip
-from testbed.kubelet import AdmissionError
-from testbed.process import until
-from testbed.scheduler import Ask
+from testbed.standins.driver import DRIVER_VERSION, PRESETS, make_chip
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import until
+from testbed.standins.scheduler import Ask
 from tests.checking import check, find_row, list_findings, run_check, status_of
 from tests.helpers import stays
 

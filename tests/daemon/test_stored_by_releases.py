@@ -1,11 +1,11 @@
-"""Today's daemon takes over a node as each release left it. testbed/stored.py made the records, and describes them."""
+"""The daemon takes over a node as each release left it. testbed/standins/stored.py made the records."""
 
 import json
 
 import pytest
 
-from testbed.process import until
-from testbed.stored import restore
+from testbed.standins.process import until
+from testbed.standins.stored import restore
 from tests.allocation import LARGE, SMALL, SOFT_HOME, envs_of, format_usage, sliced
 from tests.gates import is_failed_by_us, wait_for_bind_phase
 from tests.helpers import DATA, HEALTHY

@@ -4,9 +4,9 @@ import copy
 
 import pytest
 
-from testbed.apiserver import Fault
-from testbed.kubelet import AdmissionError, StartError
-from testbed.process import until
+from testbed.standins.apiserver import Fault
+from testbed.standins.kubelet import AdmissionError, StartError
+from testbed.standins.process import until
 from tests.allocation import LARGE, SMALL, envs_of, expect_refusal, sliced, whole
 from tests.checking import list_findings, run_check
 from tests.helpers import BOTH_MODES

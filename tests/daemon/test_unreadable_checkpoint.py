@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from testbed.kubelet import AdmissionError
-from testbed.process import until
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import until
 from tests.allocation import whole
 from tests.gates import allocate_unrecorded, is_left_alone, is_open, review_quickly, stays_shut
 from tests.helpers import BOTH_MODES

@@ -7,8 +7,8 @@ import uuid
 import pytest
 
 import deviceplugin_pb2 as pb
-from testbed.driver import PRESETS
-from testbed.process import until
+from testbed.standins.driver import PRESETS
+from testbed.standins.process import until
 from tests.allocation import LARGE, SMALL, expect_refusal, sliced, wait_for_outcome, whole
 from tests.helpers import HEALTHY, stays
 from tests.vnpus import (

@@ -5,9 +5,9 @@ A kubelet that restarts fails a pod whose devices are missing or unhealthy.
 
 import pytest
 
-from testbed.kubelet import AdmissionError
-from testbed.process import until
-from testbed.scheduler import Ask
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import until
+from testbed.standins.scheduler import Ask
 from tests.allocation import LARGE, SMALL, expect_refusal, wait_for_outcome, whole
 from tests.helpers import HEALTHY, stays
 

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from testbed.apiserver import merge_patch
-from testbed.driver import PRESETS, PROJECT
-from testbed.kubelet import AdmissionError, StartError
-from testbed.process import until
+from testbed.standins.apiserver import merge_patch
+from testbed.standins.driver import PRESETS, PROJECT
+from testbed.standins.kubelet import AdmissionError, StartError
+from testbed.standins.process import until
 from tests.checking import run_check
 
 TEMPLATE = "vir05_1c_16g"

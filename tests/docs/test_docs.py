@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import ascend_device_plugin as plugin
-from testbed.driver import PROJECT
+from testbed.standins.driver import PROJECT
 from tests.e2e import procedures
 
 SOURCE = (PROJECT / "ascend_device_plugin.py").read_text()

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from testbed.cluster import PATIENCE_SECONDS, PODS_PATH, Cluster, paused
-from testbed.driver import PRESETS, PROJECT
-from testbed.go_plugin import start_go_plugin
-from testbed.images import PLUGIN_IMAGE
-from testbed.process import until
+from testbed.cluster.cluster import PATIENCE_SECONDS, PODS_PATH, Cluster, paused
+from testbed.cluster.go_plugin import start_go_plugin
+from testbed.cluster.images import PLUGIN_IMAGE
+from testbed.standins.driver import PRESETS, PROJECT
+from testbed.standins.process import until
 from tests.helpers import stays
 
 GO_MANIFEST = Path(__file__).with_name("go-plugin.yaml")

@@ -1,9 +1,9 @@
 """Looks at the plugin's pods, whether a manifest or a chart made them."""
 
 from ascend_device_plugin import __version__
-from testbed.cluster import PATIENCE_SECONDS
-from testbed.driver import PROJECT
-from testbed.process import until
+from testbed.cluster.cluster import PATIENCE_SECONDS
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import until
 from tests.e2e.conftest import WORD, identify
 
 EARLIER_VERSION = "0.0.1"

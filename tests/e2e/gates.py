@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 import deviceplugin_pb2 as pb
-from testbed.cluster import CHECKPOINT, PATIENCE_SECONDS, PLUGIN_STATE, PODS_PATH
-from testbed.process import until
+from testbed.cluster.cluster import CHECKPOINT, PATIENCE_SECONDS, PLUGIN_STATE, PODS_PATH
+from testbed.standins.process import until
 from tests.e2e.conftest import expect_env
 
 GATES = PLUGIN_STATE / "gates"

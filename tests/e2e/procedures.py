@@ -5,9 +5,9 @@ NODE is the node's name, NAMESPACE the plugin's, WORD the chips' commonWord, and
 
 import os
 
-from testbed.cluster import NODE
-from testbed.driver import PROJECT
-from testbed.process import run
+from testbed.cluster.cluster import NODE
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import run
 from tests.e2e.conftest import WORD
 
 # A DaemonSet makes the next pod only when the last one has gone, so there may be none to wait for at first.

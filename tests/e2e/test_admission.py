@@ -7,11 +7,11 @@ from contextlib import closing
 
 import pytest
 
-from testbed.cluster import METRICS_URL, PATIENCE_SECONDS, PODS_PATH, paused
-from testbed.process import until
-from testbed.proxies import DistantApiServer, SlowPodResources
-from testbed.rig import fetch
-from testbed.webhook import Webhook, allow
+from testbed.cluster.cluster import METRICS_URL, PATIENCE_SECONDS, PODS_PATH, paused
+from testbed.cluster.proxies import DistantApiServer, SlowPodResources
+from testbed.cluster.webhook import Webhook, allow
+from testbed.standins.process import until
+from testbed.standins.rig import fetch
 from tests.e2e.conftest import (
     LARGE,
     SMALL,

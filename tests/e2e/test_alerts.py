@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from testbed.driver import PROJECT
-from testbed.process import run
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import run
 
 BLOCKED = 'ascend_device_plugin_starts_blocked_total{node="a", instance="pod-1"}'
 FIRST_POD = 'ascend_device_plugin_chips{node="a", instance="pod-1"}'

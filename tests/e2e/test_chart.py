@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from ascend_device_plugin import __version__
-from testbed.driver import PROJECT
-from testbed.process import run, until
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import run, until
 
 CHART = PROJECT / "charts/ascend-device-plugin"
 GO_VALUES = PROJECT / "tests/e2e/go-chart/values.yaml"

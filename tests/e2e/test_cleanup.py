@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from testbed import etcd
-from testbed.cluster import PATIENCE_SECONDS, PODS_PATH, paused
-from testbed.process import until
-from testbed.scheduler import IMAGE
+from testbed.cluster import etcd
+from testbed.cluster.cluster import PATIENCE_SECONDS, PODS_PATH, paused
+from testbed.standins.process import until
+from testbed.standins.scheduler import IMAGE
 from tests.e2e.conftest import (
     SMALL,
     assert_runs_right,

@@ -7,9 +7,9 @@ import signal
 
 import pytest
 
-from testbed.cluster import DEVICE_PLUGINS, PATIENCE_SECONDS, paused
-from testbed.driver import PROJECT
-from testbed.process import SCRIPT, run, until
+from testbed.cluster.cluster import DEVICE_PLUGINS, PATIENCE_SECONDS, paused
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import SCRIPT, run, until
 from tests.e2e.conftest import (
     LARGE,
     SMALL,

@@ -11,9 +11,9 @@ import pytest
 import yaml
 
 from ascend_device_plugin import __version__
-from testbed.cluster import NODE, PATIENCE_SECONDS
-from testbed.driver import PROJECT
-from testbed.process import until
+from testbed.cluster.cluster import NODE, PATIENCE_SECONDS
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import until
 from tests.e2e import procedures
 from tests.e2e.conftest import PLUGIN_IMAGE, WORD, identify
 from tests.e2e.daemonsets import (

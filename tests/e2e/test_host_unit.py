@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from testbed.cluster import PATIENCE_SECONDS
-from testbed.driver import PROJECT
-from testbed.process import Process, run, until
+from testbed.cluster.cluster import PATIENCE_SECONDS
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import Process, run, until
 from tests.helpers import stays
 
 SYSTEMD = "/lib/systemd/systemd"

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from ascend_device_plugin import __version__
-from testbed.cluster import DEVICE_PLUGINS, NODE, PATIENCE_SECONDS
-from testbed.driver import PROJECT
-from testbed.process import until
+from testbed.cluster.cluster import DEVICE_PLUGINS, NODE, PATIENCE_SECONDS
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import until
 from tests.e2e import procedures
 from tests.e2e.conftest import GO_MANIFEST, PLUGIN_IMAGE, WORD, identify
 from tests.e2e.daemonsets import (

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from testbed.cluster import METRICS_URL
-from testbed.driver import PRESETS
-from testbed.process import until
-from testbed.rig import fetch
+from testbed.cluster.cluster import METRICS_URL
+from testbed.standins.driver import PRESETS
+from testbed.standins.process import until
+from testbed.standins.rig import fetch
 from tests.e2e.conftest import GO_MANIFEST, SMALL, WORD, assert_right, start_soft_slicing_plugin
 
 

@@ -11,10 +11,10 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from testbed.driver import PROJECT
-from testbed.kubelet import AdmissionError
-from testbed.process import Process, run, until
-from testbed.rig import Rig, fetch
+from testbed.standins.driver import PROJECT
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import Process, run, until
+from testbed.standins.rig import Rig, fetch
 from tests.gates import allocate_unrecorded, expect_held_back
 from tests.helpers import HEALTHY, UNHEALTHY
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from testbed.cluster import PATIENCE_SECONDS
-from testbed.driver import PROJECT
-from testbed.live_schedulers import load_example_pod
-from testbed.process import run, until
+from testbed.cluster.cluster import PATIENCE_SECONDS
+from testbed.cluster.live_schedulers import load_example_pod
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import run, until
 from tests.e2e.daemonsets import wait_for_no_plugin
 
 pytestmark = pytest.mark.skipif(

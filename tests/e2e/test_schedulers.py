@@ -11,10 +11,10 @@ from functools import partial
 
 import pytest
 
-from testbed.driver import PROJECT
-from testbed.live_schedulers import RESOURCE, Hami, Volcano, load_example_pod
-from testbed.process import until
-from testbed.scheduler import LOCK
+from testbed.cluster.live_schedulers import RESOURCE, Hami, Volcano, load_example_pod
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import until
+from testbed.standins.scheduler import LOCK
 from tests.e2e.conftest import WORD
 from tests.e2e.gates import list_started_containers
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from testbed.cluster import NODE, PATIENCE_SECONDS
-from testbed.driver import DRIVER_VERSION, PRESETS, PROJECT
-from testbed.live_schedulers import load_example_pod
-from testbed.process import until
+from testbed.cluster.cluster import NODE, PATIENCE_SECONDS
+from testbed.cluster.live_schedulers import load_example_pod
+from testbed.standins.driver import DRIVER_VERSION, PRESETS, PROJECT
+from testbed.standins.process import until
 from tests.e2e import procedures
 from tests.e2e.daemonsets import list_plugin_pods, wait_for_rollout
 from tests.e2e.procedures import follow

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from testbed.cluster import DEVICE_PLUGINS, NODE, NODE_PATH, PATIENCE_SECONDS, TRIAL_USER
-from testbed.driver import PROJECT
-from testbed.process import run, until
-from testbed.scheduler import LOCK, format_lock
+from testbed.cluster.cluster import DEVICE_PLUGINS, NODE, NODE_PATH, PATIENCE_SECONDS, TRIAL_USER
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import run, until
+from testbed.standins.scheduler import LOCK, format_lock
 from tests.e2e.conftest import PROGRAM_FILES, SMALL, WORD, assert_runs_right, identify
 from tests.e2e.procedures import follow
 

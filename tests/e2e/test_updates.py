@@ -7,10 +7,10 @@ from contextlib import closing
 
 import pytest
 
-from testbed.cluster import DEVICE_PLUGINS, PATIENCE_SECONDS, PODS_PATH, paused
-from testbed.go_plugin import start_go_plugin
-from testbed.process import until
-from testbed.rig import fetch
+from testbed.cluster.cluster import DEVICE_PLUGINS, PATIENCE_SECONDS, PODS_PATH, paused
+from testbed.cluster.go_plugin import start_go_plugin
+from testbed.standins.process import until
+from testbed.standins.rig import fetch
 from tests.e2e.conftest import (
     LARGE,
     SMALL,

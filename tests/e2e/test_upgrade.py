@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from testbed.driver import PROJECT
-from testbed.process import run, until
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import run, until
 from tests.e2e.conftest import (
     LARGE,
     LISTING_OFTEN,

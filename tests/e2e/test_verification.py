@@ -9,12 +9,12 @@ from functools import partial
 import pytest
 import yaml
 
-from testbed import etcd
-from testbed.cluster import CHECKPOINT, NODE, NODE_PATH, PATIENCE_SECONDS, PLUGIN_USER, PODS_PATH, paused
-from testbed.driver import PROJECT
-from testbed.process import until
-from testbed.scheduler import format_time
-from testbed.webhook import Webhook, allow, deny
+from testbed.cluster import etcd
+from testbed.cluster.cluster import CHECKPOINT, NODE, NODE_PATH, PATIENCE_SECONDS, PLUGIN_USER, PODS_PATH, paused
+from testbed.cluster.webhook import Webhook, allow, deny
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import until
+from testbed.standins.scheduler import format_time
 from tests.e2e.conftest import (
     LARGE,
     SMALL,

@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from testbed.cluster import PLUGIN_USER
-from testbed.process import until
-from testbed.webhook import Webhook, allow, deny
+from testbed.cluster.cluster import PLUGIN_USER
+from testbed.cluster.webhook import Webhook, allow, deny
+from testbed.standins.process import until
 from tests.e2e.conftest import LARGE, SMALL, assert_runs_right
 
 LOCK_RELEASE_SECONDS = 5

@@ -7,8 +7,8 @@ import json
 
 import pytest
 
-from testbed.cluster import NODE, PATIENCE_SECONDS
-from testbed.process import until
+from testbed.cluster.cluster import NODE, PATIENCE_SECONDS
+from testbed.standins.process import until
 from tests.e2e.conftest import (
     LARGE,
     SMALL,

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from testbed.cluster import NODE, NODE_PATH, PATIENCE_SECONDS, PODS_PATH
-from testbed.driver import DRIVER_VERSION, PRESETS, PROJECT
-from testbed.live_schedulers import load_example_pod
-from testbed.process import until
-from testbed.scheduler import IMAGE
+from testbed.cluster.cluster import NODE, NODE_PATH, PATIENCE_SECONDS, PODS_PATH
+from testbed.cluster.live_schedulers import load_example_pod
+from testbed.standins.driver import DRIVER_VERSION, PRESETS, PROJECT
+from testbed.standins.process import until
+from testbed.standins.scheduler import IMAGE
 from tests.e2e.daemonsets import read_plugin_logs, wait_for_no_plugin, wait_for_rollout
 from tests.e2e.test_standalone import explain_pending, find_modules, read_chips
 

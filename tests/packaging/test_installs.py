@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from ascend_device_plugin import __version__
-from testbed.driver import PROJECT
-from testbed.process import run, until
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import run, until
 
 PROGRAM = ["ascend_device_plugin.py", "deviceplugin_pb2.py", "deviceplugin_pb2_grpc.py"]
 DEPLOYMENT = [

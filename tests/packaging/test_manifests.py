@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from ascend_device_plugin import __version__
-from testbed.driver import PROJECT, make_chip
-from testbed.process import run, until
+from testbed.standins.driver import PROJECT, make_chip
+from testbed.standins.process import run, until
 
 CHART = PROJECT / "charts/ascend-device-plugin"
 MANIFESTS = ["daemonset.yaml", "daemonset-standalone.yaml"]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import ascend_device_plugin as plugin
-from testbed.scheduler import Ask, format_assignment
+from testbed.standins.scheduler import Ask, format_assignment
 from tests.allocation import SMALL, sliced, whole
 from tests.helpers import MODEL, chip, load_config, node_entry, plan, pod, snapshot_of
 

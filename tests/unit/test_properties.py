@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ascend_device_plugin as plugin
-from testbed.scheduler import Ask
+from testbed.standins.scheduler import Ask
 from tests.helpers import MODEL, chip, kubelet, load_config, node_entry, plan, pod, snapshot_of
 
 TEMPLATES = ["vir05_1c_16g", "vir10_3c_32g"]

@@ -3,7 +3,7 @@
 import pytest
 
 import ascend_device_plugin as plugin
-from testbed.scheduler import Ask
+from testbed.standins.scheduler import Ask
 from tests.allocation import LARGE, SMALL, whole
 from tests.helpers import chip, pod, records_of, snapshot_of
 

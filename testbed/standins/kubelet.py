@@ -23,8 +23,8 @@ import grpc
 
 import deviceplugin_pb2 as pb
 import deviceplugin_pb2_grpc as rpc
-from testbed.checkpoint import Checkpoint, Entry
-from testbed.scheduler import Json
+from testbed.standins.checkpoint import Checkpoint, Entry
+from testbed.standins.scheduler import Json
 
 NEWEST_VERSION = "1.34.3"
 CALL_SECONDS = 60

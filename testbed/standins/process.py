@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from testbed.driver import PROJECT
-from testbed.forking import Fork
+from testbed.standins.driver import PROJECT
+from testbed.standins.forking import Fork
 
 T = TypeVar("T")
 SCRIPT = (sys.executable, str(PROJECT / "ascend_device_plugin.py"))

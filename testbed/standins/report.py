@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from testbed.driver import Chip, Driver, make_chip
+from testbed.standins.driver import Chip, Driver, make_chip
 
 START_ROW = re.compile(r"^calling (dcmi\w+)\((.*?)\)$", re.MULTILINE)  # a report of 0.3.0 has none
 END_ROW = re.compile(r"^(dcmi\w+)\((.*?)\) (.*)$", re.MULTILINE)

@@ -21,7 +21,7 @@ from typing import Any
 
 import trustme
 
-from testbed.scheduler import Json, format_time
+from testbed.standins.scheduler import Json, format_time
 
 USER = "system:serviceaccount:kube-system:hami-ascend"
 PATCH_DOES_NOT_APPLY = "the server rejected our request due to an error in our request"

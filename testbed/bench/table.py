@@ -11,8 +11,8 @@ from pathlib import Path
 from statistics import median
 from typing import TypeVar
 
-from testbed.driver import PROJECT
-from testbed.process import run
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import run
 
 T = TypeVar("T")
 PROGRAM_FILES = ("ascend_device_plugin.py", "deviceplugin_pb2.py", "deviceplugin_pb2_grpc.py")

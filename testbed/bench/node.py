@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 import deviceplugin_pb2 as pb
-from testbed.bench_table import FLOOR, Program, Table, take_turns, time_ms
-from testbed.driver import PRESETS, make_chip
-from testbed.kubelet import StartError
-from testbed.process import run, until
-from testbed.rig import Rig
-from testbed.scheduler import Json
+from testbed.bench.table import FLOOR, Program, Table, take_turns, time_ms
+from testbed.standins.driver import PRESETS, make_chip
+from testbed.standins.kubelet import StartError
+from testbed.standins.process import run, until
+from testbed.standins.rig import Rig
+from testbed.standins.scheduler import Json
 
 IMPORTS = "import os, time, grpc, yaml, google.protobuf.descriptor_pool, google.protobuf.internal.builder"
 AS_IN_THE_IMAGE = (sys.executable, "-c", "import ascend_device_plugin; ascend_device_plugin.run()")

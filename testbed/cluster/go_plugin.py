@@ -14,9 +14,9 @@ import grpc
 
 import deviceplugin_pb2 as pb
 import deviceplugin_pb2_grpc as rpc
-from testbed.cluster import DEVICE_PLUGINS, PODS_PATH, Cluster
-from testbed.process import until
-from testbed.scheduler import LOCK
+from testbed.cluster.cluster import DEVICE_PLUGINS, PODS_PATH, Cluster
+from testbed.standins.process import until
+from testbed.standins.scheduler import LOCK
 
 # Those of a 910B3.
 COMMON_WORD = "Ascend910B3"

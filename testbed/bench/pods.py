@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from testbed.bench_node import SLICES_PER_CHIP, TEMPLATE
-from testbed.bench_table import FLOOR, Program, Table, take_turns
-from testbed.cluster import Cluster
-from testbed.process import until
-from testbed.scheduler import LOCK
+from testbed.bench.node import SLICES_PER_CHIP, TEMPLATE
+from testbed.bench.table import FLOOR, Program, Table, take_turns
+from testbed.cluster.cluster import Cluster
+from testbed.standins.process import until
+from testbed.standins.scheduler import LOCK
 
 
 def time_bursts(table: Table, programs: Sequence[Program], cluster: Cluster, pod_count: int, rounds: int) -> None:

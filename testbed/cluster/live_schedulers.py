@@ -12,10 +12,10 @@ from pathlib import Path
 
 import yaml
 
-from testbed.cluster import PODS_PATH, SERVICE_IP, Cluster
-from testbed.driver import PROJECT
-from testbed.process import Process, until
-from testbed.scheduler import IMAGE, Json
+from testbed.cluster.cluster import PODS_PATH, SERVICE_IP, Cluster
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import Process, until
+from testbed.standins.scheduler import IMAGE, Json
 
 START_SECONDS = 120
 RESOURCE = "huawei.com/Ascend910B3"

@@ -17,12 +17,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from testbed.apiserver import Fault
-from testbed.checkpoint import Entry
-from testbed.kubelet import SANDBOX_SECONDS, AdmissionError, StartError, list_lasting_containers
-from testbed.process import until
-from testbed.rig import Rig
-from testbed.scheduler import Ask, Json
+from testbed.standins.apiserver import Fault
+from testbed.standins.checkpoint import Entry
+from testbed.standins.kubelet import SANDBOX_SECONDS, AdmissionError, StartError, list_lasting_containers
+from testbed.standins.process import until
+from testbed.standins.rig import Rig
+from testbed.standins.scheduler import Ask, Json
 
 KUBELET_VERSION = "1.29.4"  # it still lists finished and rejected pods, which makes it the harder case
 GROWTH_ALLOWED = {"rss_mib": 4, "threads": 8, "descriptors": 4}
@@ -30,7 +30,7 @@ FAILING_CHIPS = (6, 7)  # only two, so that the kubelet always has enough health
 HEALTHY: dict[str, object] = {"health": 0, "fail_health": 0, "hang": ""}
 PROGRESS_SECONDS = 60
 TEMPLATES = ("vir05_1c_16g", "vir10_3c_32g")
-GUESSING_PLUGIN = (sys.executable, "-m", "testbed.guessing_plugin")
+GUESSING_PLUGIN = (sys.executable, "-m", "testbed.standins.guessing_plugin")
 WAITING_PODS = 3  # with --guess, beside the pod that the kubelet admits
 LINGERING_PODS = 2  # with --guess: a blocked container is tried again after this many further admissions
 

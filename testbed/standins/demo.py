@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 
-from testbed.driver import PRESETS
-from testbed.kubelet import AdmissionError
-from testbed.process import SCRIPT, until
-from testbed.rig import Rig
-from testbed.scheduler import Ask
+from testbed.standins.driver import PRESETS
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import SCRIPT, until
+from testbed.standins.rig import Rig
+from testbed.standins.scheduler import Ask
 
 
 def format_env(env: dict[str, str]) -> str:

@@ -1,6 +1,6 @@
 """Records what a release stores on a node, and lays a record out on a fresh node.
 
-With each release, run `python -m testbed.stored COMMIT VERSION` once. It writes these to tests/data/VERSION:
+With each release, run `python -m testbed.standins.stored COMMIT VERSION` once. It writes these to tests/data/VERSION:
     node.json      the node's annotations and labels
     pods.json      the pods, by name
     replies.json   the entries of the kubelet's checkpoint, with each reply decoded
@@ -20,11 +20,11 @@ from typing import Any
 from google.protobuf import json_format
 
 import deviceplugin_pb2 as pb
-from testbed.checkpoint import Entry
-from testbed.driver import PRESETS, PROJECT
-from testbed.process import until
-from testbed.rig import Rig
-from testbed.scheduler import Json
+from testbed.standins.checkpoint import Entry
+from testbed.standins.driver import PRESETS, PROJECT
+from testbed.standins.process import until
+from testbed.standins.rig import Rig
+from testbed.standins.scheduler import Json
 
 CHIPS = PRESETS["910B"]
 SMALL = "vir05_1c_16g"

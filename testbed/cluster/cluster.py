@@ -24,12 +24,12 @@ import grpc
 import trustme
 
 import deviceplugin_pb2 as pb
-from testbed.apiserver import format_kubeconfig, inline_certificate
-from testbed.driver import PROJECT, Driver
-from testbed.images import DOCKER_HOST, Images
-from testbed.process import SCRIPT, Process, run, until
-from testbed.rig import NODE, fetch, parse_register
-from testbed.scheduler import IMAGE, LOCK, Ask, Json, format_lock, make_pod
+from testbed.cluster.images import DOCKER_HOST, Images
+from testbed.standins.apiserver import format_kubeconfig, inline_certificate
+from testbed.standins.driver import PROJECT, Driver
+from testbed.standins.process import SCRIPT, Process, run, until
+from testbed.standins.rig import NODE, fetch, parse_register
+from testbed.standins.scheduler import IMAGE, LOCK, Ask, Json, format_lock, make_pod
 
 # sandbox.sh puts both addresses on lo.
 NODE_IP = "10.250.0.1"

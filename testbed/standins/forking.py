@@ -18,7 +18,7 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
-from testbed.driver import DRIVER_DIRECTORY, PROJECT
+from testbed.standins.driver import DRIVER_DIRECTORY, PROJECT
 
 # The loader resolves a relative path at each load. A daemon runs in its rig's directory, so it gets that rig's driver.
 LIBRARY_PATH = f"host/{DRIVER_DIRECTORY}/lib64/driver:host/{DRIVER_DIRECTORY}/lib64/common"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import deviceplugin_pb2 as pb
-from testbed.scheduler import Json
+from testbed.standins.scheduler import Json
 
 NO_NUMA_NODE = "-1"
 GATE_MOUNT = "/.ascend-gate"

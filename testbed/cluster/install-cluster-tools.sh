@@ -2,7 +2,7 @@
 # Installs what the real cluster needs, unless it is there: Debian's packages, and into build/ Kubernetes $K8S,
 # etcd and Helm. With RUNTIME=docker, it also unpacks Docker there.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 PATH=$PATH:/usr/sbin:/sbin
 K8S=${K8S:-1.34}
 

@@ -15,9 +15,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from testbed.scheduler import Ask
+from testbed.standins.scheduler import Ask
 
-PROJECT = Path(__file__).resolve().parent.parent
+PROJECT = Path(__file__).resolve().parents[2]
 DRIVER_DIRECTORY = "usr/local/Ascend/driver"
 DRIVER_VERSION = "25.5.1"  # the library's, unless set_driver gives another
 EVERY_VNPU = 65535  # destroying the vNPU with this ID destroys all on its chip
@@ -88,7 +88,7 @@ PRESETS = {
 
 def build() -> Path:
     """Compile the library, once for each source and $CC. Returns a directory laid out as the driver's."""
-    source = PROJECT / "testbed/libdcmi.c"
+    source = PROJECT / "testbed/standins/libdcmi.c"
     cc = os.environ.get("CC", "cc")
     target = PROJECT / "build" / f"driver-{hashlib.sha1(cc.encode() + source.read_bytes()).hexdigest()[:12]}"
     if not target.exists():
@@ -128,7 +128,7 @@ class Driver:
         self._pci = host_root / "sys/bus/pci/devices"
         self._is_sandbox = host_root.resolve() == Path("/")
         if self._is_sandbox and "NPU_SANDBOX" not in os.environ:
-            raise RuntimeError("only inside testbed/sandbox.sh may the simulated driver be installed under /")
+            raise RuntimeError("only inside testbed/cluster/sandbox.sh may the simulated driver be installed under /")
         self._is_loaded = True
         self._nodes: frozenset[str] = frozenset()
         self._pci_entries: dict[str, tuple[int, object]] = {}  # the device ID and NUMA node of each address

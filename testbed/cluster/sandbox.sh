@@ -85,7 +85,7 @@ inside() {
     ip address add 10.96.0.1/32 dev lo  # the API server's service
     unset {http,https,all,no}_proxy {HTTP,HTTPS,ALL,NO}_PROXY KUBECONFIG KUBERNETES_SERVICE_HOST
     export AWS_EC2_METADATA_DISABLED=true # or an old kubelet looks for a cloud's credentials
-    build=$(cd "$(dirname "$0")/.." && pwd)/build
+    build=$(cd "$(dirname "$0")/../.." && pwd)/build
     [ "${RUNTIME:-}" != docker ] || PATH=$build/docker/usr/bin:$build/docker/usr/sbin:$PATH
     # No exec: this shell stays PID 1 and reaps orphans.
     NPU_SANDBOX=/run/sandbox PATH=$build/kubernetes-${K8S:-1.34}/bin:$build/cluster-tools/bin:$PATH "$@" || exit

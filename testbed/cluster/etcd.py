@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import closing
 
-from testbed.scheduler import Json
+from testbed.standins.scheduler import Json
 
 PODS_IN_ONE_REQUEST = 40  # etcd takes 1.5 MiB at most
 

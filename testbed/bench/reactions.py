@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from testbed.apiserver import Fault
-from testbed.bench_table import MEASURED, Table
-from testbed.kubelet import AdmissionError
-from testbed.process import until
-from testbed.rig import Rig
-from testbed.scheduler import LOCK, format_lock
+from testbed.bench.table import MEASURED, Table
+from testbed.standins.apiserver import Fault
+from testbed.standins.kubelet import AdmissionError
+from testbed.standins.process import until
+from testbed.standins.rig import Rig
+from testbed.standins.scheduler import LOCK, format_lock
 
 HEALTHY = ({"Healthy"}, True, 4)
 UNHEALTHY = ({"Unhealthy"}, False, 0)

@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ascend_device_plugin import __version__
-from testbed.driver import PROJECT
-from testbed.process import run
+from testbed.standins.driver import PROJECT
+from testbed.standins.process import run
 
 DOCKER_HOST = "unix:///run/docker.sock"  # private to the sandbox
 PYTHON_IMAGE = "localhost/python:test"

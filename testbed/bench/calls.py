@@ -12,15 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import deviceplugin_pb2 as pb
-from testbed.bench_idle import SCRAPE_SECONDS, measure_cpu_percent
-from testbed.bench_node import TEMPLATE
-from testbed.bench_table import FLOOR, Program, Table, take_turns, time_ms
-from testbed.cluster import PODS_PATH, Client, Cluster
-from testbed.driver import make_chip
-from testbed.kubelet import Kubelet
-from testbed.process import MODULE, Process, until
-from testbed.rig import NODE, fetch
-from testbed.scheduler import LOCK, Json
+from testbed.bench.idle import SCRAPE_SECONDS, measure_cpu_percent
+from testbed.bench.node import TEMPLATE
+from testbed.bench.table import FLOOR, Program, Table, take_turns, time_ms
+from testbed.cluster.cluster import PODS_PATH, Client, Cluster
+from testbed.standins.driver import make_chip
+from testbed.standins.kubelet import Kubelet
+from testbed.standins.process import MODULE, Process, until
+from testbed.standins.rig import NODE, fetch
+from testbed.standins.scheduler import LOCK, Json
 
 PENDING_PODS = f"/api/v1/pods?fieldSelector=spec.nodeName%3D{NODE}%2Cstatus.phase%3DPending&resourceVersion=0"
 POLL_SECONDS = 0.002

@@ -15,7 +15,7 @@ from typing import Any
 
 import grpc
 
-from testbed.cluster import DEVICE_PLUGINS, NODE_IP, POD_RESOURCES_SOCKET, SERVICE_IP
+from testbed.cluster.cluster import DEVICE_PLUGINS, NODE_IP, POD_RESOURCES_SOCKET, SERVICE_IP
 
 
 class DistantApiServer(socketserver.ThreadingTCPServer):

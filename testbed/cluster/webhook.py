@@ -10,9 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from testbed.cluster import NODE_IP, Cluster
-from testbed.process import until
-from testbed.scheduler import Json
+from testbed.cluster.cluster import NODE_IP, Cluster
+from testbed.standins.process import until
+from testbed.standins.scheduler import Json
 
 CONFIGURATIONS_PATH = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 NAME = "testbed"

@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from testbed.bench_node import IMPORTS, open_rigs
-from testbed.bench_table import FLOOR, Program, Table
-from testbed.driver import DRIVER_DIRECTORY, PRESETS
-from testbed.process import Process, until
+from testbed.bench.node import IMPORTS, open_rigs
+from testbed.bench.table import FLOOR, Program, Table
+from testbed.standins.driver import DRIVER_DIRECTORY, PRESETS
+from testbed.standins.process import Process, until
 
 IDLE_SERVER = f"{IMPORTS}, concurrent.futures as f; s = grpc.server(f.ThreadPoolExecutor()); s.start(); time.sleep(1e6)"
 SCRAPE_SECONDS = 15

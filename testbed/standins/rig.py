@@ -16,11 +16,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from testbed.apiserver import ApiServer, format_kubeconfig
-from testbed.driver import PRESETS, PROJECT, Driver
-from testbed.kubelet import NEWEST_VERSION, SANDBOX_SECONDS, AdmissionError, Kubelet, StartError
-from testbed.process import MODULE, Process, run, until
-from testbed.scheduler import LOCK, Ask, Json, format_lock, format_time, make_pod
+from testbed.standins.apiserver import ApiServer, format_kubeconfig
+from testbed.standins.driver import PRESETS, PROJECT, Driver
+from testbed.standins.kubelet import NEWEST_VERSION, SANDBOX_SECONDS, AdmissionError, Kubelet, StartError
+from testbed.standins.process import MODULE, Process, run, until
+from testbed.standins.scheduler import LOCK, Ask, Json, format_lock, format_time, make_pod
 
 NODE = "npu-node-a"
 

@@ -1,4 +1,4 @@
-"""`make bench`: speed and footprint, printed as the table of docs/performance.md."""
+"""`make bench`: speed and footprint, printed as the table of docs/contributing.md."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from testbed.bench_calls import CallTimer
-from testbed.bench_idle import watch_idle
-from testbed.bench_node import time_gates, time_standalone, time_start
-from testbed.bench_pods import time_bursts
-from testbed.bench_table import Program, Table, copy_program
-from testbed.cluster import Cluster
-from testbed.driver import PRESETS, PROJECT
-from testbed.reactions import time_reactions
+from testbed.bench.calls import CallTimer
+from testbed.bench.idle import watch_idle
+from testbed.bench.node import time_gates, time_standalone, time_start
+from testbed.bench.pods import time_bursts
+from testbed.bench.reactions import time_reactions
+from testbed.bench.table import Program, Table, copy_program
+from testbed.cluster.cluster import Cluster
+from testbed.standins.driver import PRESETS, PROJECT
 
 PARTS = ("start", "idle", "standalone", "gate", "burst", "allocate", "scale", "reactions")
 
