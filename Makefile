@@ -8,7 +8,7 @@ BUNDLE_PYTHONS ?= 3.9 3.10 3.11 3.12 3.13 3.14
 VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' ascend_device_plugin.py)
 PROGRAM := ascend_device_plugin.py deviceplugin_pb2.py deviceplugin_pb2_grpc.py
 BUNDLED := $(PROGRAM) deviceplugin.proto config.yaml daemonset*.yaml charts examples Dockerfile .dockerignore \
-	Makefile pyproject.toml requirements*.txt README*.md docs testbed tests test_plugin.py .ci .github
+	Makefile pyproject.toml requirements*.txt README*.md CHANGELOG.md docs testbed tests test_plugin.py .ci .github
 # What pytest and Hypothesis add before Python 3.11. `pip download` judges that by its own Python, not the target's.
 BACKPORTS := exceptiongroup tomli
 # In an unpacked bundle, packages come from its wheels.

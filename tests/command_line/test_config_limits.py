@@ -116,6 +116,7 @@ NODES_WITHIN_THE_LIMITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", NODES_WITHIN_THE_LIMITS)
 def test_large_node_config_within_the_limits_is_read(rig, case):
     rig.node_config_file.write_text(NODES_WITHIN_THE_LIMITS[case]())

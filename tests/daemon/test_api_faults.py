@@ -143,6 +143,7 @@ def test_retry_after_for_an_event_delays_only_events(rig):
     assert not rig.events("ChipFenced")
 
 
+@pytest.mark.slow
 def test_allocate_and_the_report_outlast_a_restart_of_the_api_server(rig):
     daemon = rig.start_plugin()
     rig.api.stop()

@@ -5,6 +5,7 @@ import pytest
 from testbed.standins.process import until
 from testbed.standins.scheduler import format_time
 from tests.allocation import SMALL, sliced, whole
+from tests.checking import list_findings, run_check
 from tests.gates import (
     expect_held_back,
     is_left_alone,
@@ -171,3 +172,11 @@ def test_waiting_pods_get_the_chip_one_by_one_also_after_a_restart(rig):
     assert stays_shut(second)
     rig.finish_pod("first")
     until(lambda: is_open(second))
+
+
+def test_check_names_the_pod_that_waits(rig):
+    rig.start_plugin()
+    rig.run_pod("holder", rig.ask(1))
+    admit_waiting(rig, "newcomer", rig.ask(1))
+    output = run_check(rig, 0, "warn pods: .*default/newcomer")
+    assert not any("default/holder" in finding for finding in list_findings(output, "warn"))

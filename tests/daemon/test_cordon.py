@@ -61,6 +61,7 @@ def test_standalone_plugin_offers_no_chip_until_a_late_api_server_has_told_it_th
     assert until(lambda: rig.kubelet.devices)["Ascend910-4"] == "Unhealthy"
 
 
+@pytest.mark.slow
 def test_standalone_plugin_waits_only_so_long_for_the_cordon_and_applies_it_later(rig):
     rig.set_constants(CORDON_WAIT_SECONDS=1)
     rig.annotate_node({CORDON: "4"})

@@ -51,6 +51,7 @@ def test_dead_chip_that_slows_every_init_costs_none_of_the_others(rig):
     assert rig.scrape(MISSING) == [1]
 
 
+@pytest.mark.slow
 def test_card_that_is_down_is_counted_and_a_search_that_fails_costs_none_of_the_others(rig):
     rig.set_constants(**QUICK_SEARCH)
     rig.driver.set(6, down=1)
@@ -198,6 +199,7 @@ def test_check_says_how_many_chips_are_missing(rig):
     check(rig.launch_plugin("--check"), 1, "fail driver: .*1 of 8 chips")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["init", "list"])
 def test_driver_that_is_not_ready_is_tried_again_but_not_in_the_same_process(rig, call):
     rig.set_constants(**QUICK_SEARCH)
@@ -240,6 +242,7 @@ def test_chips_that_are_left_out_cause_no_search(make_rig):
     assert_undisturbed(rig, [2, 3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [{"absent": 1, "health": 0xFFFFFFFF}, {"dead": 1}], ids=["lost", "dead"])
 def test_chip_that_comes_is_offered_although_another_has_gone(rig, fault):
     rig.set_constants(**QUICK_SEARCH, LOST_CHIP_SECONDS=3)
@@ -252,6 +255,7 @@ def test_chip_that_comes_is_offered_although_another_has_gone(rig, fault):
     assert rig.run_pod("job", rig.ask(2, 6)) == [{"ASCEND_VISIBLE_DEVICES": "2,6"}]
 
 
+@pytest.mark.slow
 def test_no_restart_trades_a_chip_in_service_for_another(rig):
     rig.set_constants(**QUICK_SEARCH)
     rig.driver.set(2, absent=1)

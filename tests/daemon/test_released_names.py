@@ -141,11 +141,14 @@ METRICS_0_2_0 = {
 METRICS_0_3_0 = {
     "ascend_device_plugin_starts_blocked_total": set(),
     "ascend_device_plugin_chips": set(),
-    "ascend_device_plugin_chip_faults_total": {"id", "device_uuid"},
     "ascend_device_plugin_chip_cordoned": {"id", "device_uuid"},
     "container_npu_utilization": EXPORTER_CONTAINER,
     "container_npu_used_memory": EXPORTER_CONTAINER,
     "container_npu_total_memory": EXPORTER_CONTAINER,
+}
+METRICS_0_4_0 = {
+    "ascend_device_plugin_chip_faults_total": {"id", "device_uuid"},
+    "ascend_device_plugin_chip_withheld": {"id", "device_uuid", "reason"},
 }
 OUTCOMES_0_1_0 = {"granted", "no_pending_pod", "bad_annotation", "no_slot", "count_mismatch", "unknown_uuid"}
 OUTCOMES_0_1_0 |= {"unsupported", "host_error", "api_error", "internal_error"}
@@ -162,6 +165,7 @@ def test_metrics_labels_and_routes(make_rig):
     chips = [{**chip, "physical_id": number} for number, chip in enumerate(PRESETS["310P Duo"])]
     rig = make_rig(chips)
     rig.driver.set(3, health=2, codes="80E01801")
+    rig.annotate_node({"ascend-device-plugin/cordon": "2"})
     rig.enable_soft_slicing()
     rig.start_with_metrics("--npu_exporter_metrics")
     rig.api.faults.append(Fault("GET /api/v1/pods", status=503))
@@ -171,7 +175,7 @@ def test_metrics_labels_and_routes(make_rig):
     def read_page():
         return fetch(f"http://{rig.metrics_address}/metrics")[1]
 
-    expected = METRICS_0_1_0 | METRICS_0_2_0 | METRICS_0_3_0
+    expected = METRICS_0_1_0 | METRICS_0_2_0 | METRICS_0_3_0 | METRICS_0_4_0
     until(lambda: read_label_names(read_page()).keys() >= expected.keys())
     page = read_page()
     assert read_label_names(page) == expected
