@@ -452,7 +452,8 @@ def test_lock_of_an_admitted_pod_is_stale_even_if_our_patch_was_lost():
 
 def test_half_served_pod_goes_first():
     candidates = [pending("a", 1), pending("b", 2, half_served=True)]
-    assert plugin.choose_first_bound(candidates) == plugin.choose_by_bind_time(candidates, MODEL) == candidates[1]
+    assert plugin.choose_first_bound(candidates, {}) == candidates[1]
+    assert plugin.choose_by_bind_time(candidates, MODEL) == candidates[1]
 
 
 BOUND = {"conditions": [{"type": "PodScheduled", "status": "True"}]}

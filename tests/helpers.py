@@ -76,7 +76,7 @@ def kubelet(*listed, served=()):
 def plan(new_pod, snapshot, container=0):
     """What one NPU container of a new pod gets."""
     pending = plugin.PendingContainer(new_pod, new_pod.npu_containers(MODEL)[container], False)
-    return plugin.plan_allocation(pending, snapshot, has_runtime=True)
+    return plugin.plan_allocation(pending, snapshot, allows_templates=True)
 
 
 def stays(condition, seconds):

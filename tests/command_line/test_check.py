@@ -8,7 +8,6 @@ import pytest
 from testbed.standins.apiserver import Fault, merge_patch
 from testbed.standins.driver import DRIVER_VERSION, PRESETS
 from testbed.standins.process import until
-from testbed.standins.scheduler import LOCK, format_lock
 from tests.checking import check, find_row, list_findings, list_warnings, run_check, update_allocatable
 from tests.preludes import drop_capabilities
 
@@ -47,11 +46,11 @@ def test_sound_node_passes_with_no_further_flags_and_nothing_is_written(rig):
     assert (len(rig.kubelet.registrations), rig.driver.changes()) == (1, [])
 
 
-@pytest.mark.parametrize(("handshake", "code"), [(None, 0), ("Requesting_2026-03-02 10:00:00", 0), ("Deleted_2026", 1)])
-def test_only_a_deleted_handshake_is_a_fault(rig, handshake, code):
+@pytest.mark.parametrize("handshake", [None, "Requesting_2026-03-02 10:00:00"])
+def test_handshake_that_the_scheduler_has_changed_is_no_fault(rig, handshake):
     rig.start_plugin()
     rig.annotate_node({"hami.io/node-handshake-Ascend910B3": handshake})
-    assert len(list_findings(run_check(rig, code), "warn", "fail")) == code
+    assert list_findings(run_check(rig, 0), "warn", "fail") == []
 
 
 def test_warnings_name_pods_and_ids_but_do_not_fail(rig):
@@ -109,7 +108,6 @@ def test_what_takes_chips_out_of_service_fails(rig):
     (rig.driver.state / "share3").unlink()
     rig.driver.set(1, health=3, codes="80E01801")
     rig.driver.set(6, name="910B9")
-    rig.annotate_node({LOCK: format_lock("vanished", age_seconds=100)})
     rig.api.forbidden.add("patch pods")
     check(
         rig.launch_plugin("--check"),
@@ -121,7 +119,6 @@ def test_what_takes_chips_out_of_service_fails(rig):
         "fail kubelet: .*device-plugins/kubelet.sock",
         "fail report: .*hami.io/node-register-Ascend910B3",
         "fail report: allocatable huawei.com/Ascend910B3 .*24",
-        "warn report: .*lock.*default,vanished",
     )
     assert 3 not in rig.driver.shared()
 
@@ -155,12 +152,6 @@ def test_missing_driver_and_credentials_are_named(rig):
 def test_chip_without_a_config_entry_is_named(rig):
     rig.config_file.write_text(rig.config_file.read_text().replace("chipName: 910B3", "chipName: other"))
     check(rig.launch_plugin("--check"), 1, "fail config: .*chipName '910B3'")
-
-
-def test_lock_that_cannot_be_read_is_a_warning(rig):
-    rig.start_plugin()
-    rig.annotate_node({LOCK: "a later form"})
-    run_check(rig, 0, "warn report: .*lock")
 
 
 def test_standalone_chip_that_does_not_list_its_vnpus_is_a_warning(rig):

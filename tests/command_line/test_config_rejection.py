@@ -199,3 +199,33 @@ def test_no_flag_and_no_file_is_no_error(rig, as_directory):
     rig.start_with_metrics("--node_config_file=")
     assert list_offered(rig) == list(range(8))
     assert is_valid(rig)
+
+
+OWN = "nodes:\n- name: npu-node-a\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        f"nodes: []\n---\n{OWN}  filterDevices: {{index: [7]}}\n",
+        "nodes:\n- name: npu-node-b, npu-node-a\n  filterDevices: {index: [7]}\n",
+        f"{OWN}  filterDevices: {{cards: [7]}}\n",
+        f"{OWN}  excludeDevices: {{index: [7]}}\n",
+        f"base: &base {{filterDevice: {{index: [7]}}}}\n{OWN}  <<: *base\n",
+    ],
+    ids=["emptied", "second-document", "two-names", "unknown-filter", "filter-under-another-key", "merged-slip"],
+)
+def test_edit_that_would_lose_the_filter_in_another_way_is_rejected(rig, text):
+    rig.set_constants(TICK_SECONDS=0.1)
+    rig.configure_node(filterDevices={"index": [7]})
+    rig.start_plugin()
+    rig.node_config_file.write_text(text)
+    until(lambda: rig.events("ConfigRejected"))
+    assert len(rig.kubelet.healthy()) == 28
+
+
+def test_key_of_a_newer_hami_that_resembles_one_of_ours_is_no_error(rig):
+    rig.configure_node(deviceMemoryScaling=2, hamiVnpuPolicy="x", enpuMode="y", filterDevices={"index": [7]})
+    rig.start_plugin()
+    assert len(rig.kubelet.healthy()) == 28

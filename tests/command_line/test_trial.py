@@ -322,6 +322,14 @@ def test_verdict_is_no_plain_yes_while_a_container_differs(rig):
     assert re.search("differ|default/job", verdict)
 
 
+def test_verdict_is_no_plain_yes_while_a_container_cannot_be_compared(rig):
+    start_sound_node(rig)
+    rig.kubeconfig.unlink()
+    first, verdict = read_verdict(run_trial(rig))
+    assert first.startswith("this node can switch after")
+    assert "warn report: for 1 containers" in verdict
+
+
 def test_node_whose_driver_does_not_start_cannot_switch_yet(rig):
     rig.driver.set_driver(fail_init=-8020)
     first, verdict = read_verdict(run_trial(rig))

@@ -90,6 +90,21 @@ def test_namesake_of_a_listed_pod_takes_no_call_from_the_pod_being_admitted(rig,
     assert envs_of(rig.admit(namesake)) == [whole(2)]
 
 
+def test_patch_does_not_move_a_namesake_to_the_back_of_the_queue(rig):
+    rig.start_plugin()
+    old = {name: rig.assign(name, rig.ask(0, init=True), rig.ask(), lock=False) for name in ("a", "b")}
+    rig.admit(old["b"])
+    until(lambda: not is_untouched(rig, old["b"]))
+    for name in old:
+        rig.api.delete_pod(name)
+    first = rig.assign("a", rig.ask(1, init=True), rig.ask(), lock=False)
+    rig.assign("b", rig.ask(2, init=True), rig.ask(), lock=False)
+    rig.kubelet.admit(old["a"])
+    rig.update_pod("a", {"metadata": {"labels": {"edited": "yes"}}})
+    rig.kubelet.remove_pod(old["a"])
+    assert envs_of(rig.admit(first)) == [whole(1)]
+
+
 def test_finished_pod_replaced_under_its_name_passes_its_chip_to_no_other(make_rig):
     rig = make_rig(kubelet_version="1.29.4")
     rig.set_constants(REJECTION_SHOWS_SECONDS=1)

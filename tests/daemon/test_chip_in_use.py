@@ -1,7 +1,10 @@
 """A scheduler can assign a chip that another pod still holds. If either has it whole, the newcomer waits."""
 
+import uuid
+
 import pytest
 
+import deviceplugin_pb2 as pb
 from testbed.standins.process import until
 from testbed.standins.scheduler import format_time
 from tests.allocation import SMALL, sliced, whole
@@ -15,6 +18,7 @@ from tests.gates import (
     stays_shut,
     wait_for_bind_phase,
 )
+from tests.helpers import stays
 
 WHOLE = {}
 TEMPLATE = {"template": SMALL}
@@ -180,3 +184,35 @@ def test_check_names_the_pod_that_waits(rig):
     admit_waiting(rig, "newcomer", rig.ask(1))
     output = run_check(rig, 0, "warn pods: .*default/newcomer")
     assert not any("default/holder" in finding for finding in list_findings(output, "warn"))
+
+
+def test_waiting_pod_is_no_holder_in_the_metrics_and_costs_no_request_once_it_is_deleted(rig):
+    review_quickly(rig)
+    rig.start_with_metrics()
+    rig.run_pod("holder", rig.ask(1))
+    pod = rig.assign("newcomer", rig.ask(1))
+    rig.kubelet.admit(pod)
+    expect_held_back(rig, pod)
+    limit = "hami_vgpu_memory_limit_bytes"
+    assert [len(rig.scrape(limit, pod=name)) for name in ("holder", "newcomer")] == [1, 0]
+    rig.delete_pod("newcomer")
+
+    def is_quiet():
+        rig.api.requests.clear()
+        return stays(lambda: not rig.api.requests, 0.5)
+
+    until(is_quiet)
+
+
+def test_static_pod_that_an_earlier_plugin_served_keeps_its_chip(rig):
+    review_quickly(rig)
+    rig.start_plugin()
+    static = rig.make_pod("static", rig.ask(1))
+    static["metadata"]["uid"] = uuid.uuid4().hex
+    rig.kubelet.make_sandbox(static)
+    rig.kubelet.record(static, "c0", [f"{rig.driver.uuid(1)}-0"], pb.ContainerAllocateResponse(envs=whole(1)))
+    pod = rig.assign("newcomer", rig.ask(1))
+    rig.kubelet.admit(pod)
+    expect_held_back(rig, pod)
+    rig.kubelet.stop_containers(static)
+    until(lambda: is_open(rig.kubelet.find_gate(pod)))

@@ -341,3 +341,10 @@ def test_proxy_without_a_scheme_speaks_plain_http(rig, proxy):
     rig.environment["HTTPS_PROXY"] = proxy.url.removeprefix("http://")
     aim_at(rig, "lb.corp.example:6443")
     assert goes_through(proxy, rig)
+
+
+def test_kubeconfig_variable_that_holds_the_files_content_is_not_logged(rig):
+    rig.environment["KUBECONFIG"] = rig.kubeconfig.read_text()
+    process = rig.launch_plugin()
+    assert process.wait() == 1
+    assert rig.api.token not in process.log()

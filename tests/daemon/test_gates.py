@@ -7,15 +7,17 @@ import uuid
 
 import pytest
 
+import deviceplugin_pb2 as pb
 from testbed.standins.checkpoint import GATE_MOUNT
 from testbed.standins.kubelet import AdmissionError
 from testbed.standins.process import until
 from testbed.standins.rig import NODE
 from tests.allocation import LARGE, SMALL, envs_of, mounts_of, sliced, wait_for_outcome, whole
-from tests.checking import check
+from tests.checking import check, run_check
 from tests.gates import (
     BIND_PHASE,
     SEVERAL_REVIEWS_SECONDS,
+    STAMP,
     STARTS_BLOCKED,
     allocate_unrecorded,
     expect_held_back,
@@ -409,3 +411,62 @@ def test_pods_are_refused_while_the_hosts_path_is_unknown(rig, source):
     with pytest.raises(AdmissionError, match="host"):
         rig.admit(rig.assign("job", rig.ask(1)))
     wait_for_outcome(rig, "host_error")
+
+
+def test_plugins_pod_that_mounts_its_own_hosts_file_is_found_by_its_termination_log(rig):
+    uid = run_in_a_pod(rig)
+    mount = f"812 790 8:1 /var/lib/kubelet/pods/{uid}/containers/device-plugin/1a2b /dev/termination-log rw - ext4 x rw"
+    (rig.directory / "mountinfo").write_text(f"{mount}\n")
+    create_plugin_pod(rig, uid, rig.kubelet.directory, {"hostPath": {"path": "/opt/rke/device-plugins"}})
+    rig.start_plugin()
+    (reply,) = rig.kubelet.admit(rig.assign("job", rig.ask(1))).values()
+    assert reply.mounts[0].host_path.startswith("/opt/rke/device-plugins/")
+
+
+def test_plugin_in_a_pod_that_it_cannot_identify_guesses_no_path(rig):
+    uid = run_in_a_pod(rig)
+    (rig.directory / "mountinfo").write_text("812 790 8:1 /etc/hosts /etc/hosts rw - ext4 /dev/sda1 rw\n")
+    create_plugin_pod(rig, uid, rig.kubelet.directory, {"hostPath": {"path": "/opt/rke/device-plugins"}})
+    rig.start_plugin()
+    with pytest.raises(AdmissionError, match="hostPath"):
+        rig.kubelet.admit(rig.assign("job", rig.ask(1)))
+
+
+def test_plugin_that_cannot_tell_the_hosts_path_does_not_take_over(rig):
+    rig.start_plugin()
+    run_in_a_pod(rig)
+    rig.launch_plugin().wait_for_log("another plugin serves .*hostPath")
+    assert len(rig.kubelet.registrations) == 1
+    assert rig.run_pod("job", rig.ask(1)) == [whole(1)]
+
+
+def test_running_pod_is_not_failed_for_the_message_of_an_init_container_that_succeeded(rig):
+    review_quickly(rig)
+    rig.start_plugin().stop()
+    pod = rig.assign("job", rig.ask(1, init=True), rig.ask(), lock=False)
+    rig.kubelet.make_sandbox(pod)
+    rig.kubelet.record(pod, "c0", ["x-0"], pb.ContainerAllocateResponse(annotations={STAMP: "nobody"}))
+    done = {"name": "c0", "state": {"terminated": {"exitCode": 0, "message": "model converted"}}}
+    running = {"name": "c1", "state": {"running": {}}}
+    rig.set_status(pod, phase="Running", initContainerStatuses=[done], containerStatuses=[running])
+    rig.start_plugin()
+    assert is_left_alone(rig, "job")
+
+
+def test_plugin_that_exits_waits_for_the_kubelet_to_record_its_last_reply(rig):
+    rig.set_constants(BRIEF_SECONDS=600)
+    daemon = rig.start_plugin()
+    pod = rig.assign("job", rig.ask(1))
+    ids, reply, gate = allocate_unrecorded(rig, pod)
+    daemon.popen.terminate()
+    until(lambda: not rig.list_plugin_sockets())
+    assert stays(lambda: daemon.popen.poll() is None, 0.5)
+    rig.kubelet.record(pod, "c0", ids, reply)
+    assert daemon.wait() == 0
+    assert (is_open(gate), rig.lock()) == (True, None)
+
+
+def test_check_names_a_pod_that_waits_at_its_gate(rig):
+    rig.start_plugin()
+    misdirect(rig, rig.make_pod("misled", rig.ask(1)), has_sandbox=True)
+    run_check(rig, 0, "warn pods: .*default/misled")

@@ -5,9 +5,11 @@ import socket
 import pytest
 
 from testbed.standins.driver import PRESETS
+from testbed.standins.kubelet import AdmissionError
 from testbed.standins.process import until
 from testbed.standins.rig import fetch
 from testbed.standins.scheduler import Ask
+from tests.allocation import whole
 from tests.checking import check, status_of
 from tests.helpers import HEALTHY, listening, stays
 
@@ -114,3 +116,17 @@ def test_plugin_that_listens_only_a_while_after_it_made_its_socket_is_noticed(ri
         assert stays(lambda: rig.kubelet.devices, 0.5)
         other.listen()
         until(lambda: not rig.kubelet.devices, 15)
+
+
+def test_standalone_mode_gives_away_no_chip_of_a_schedulers_pod_that_has_no_process_yet(rig):
+    rig.start_plugin()
+    old = rig.assign("old", rig.ask(3))
+    rig.kubelet.admit(old)
+    (rig.kubelet.cgroups / f"pod{old['metadata']['uid']}").mkdir()  # it waits for a volume
+    rig.plugin.stop()
+    rig.start_plugin("--standalone")
+    with pytest.raises(AdmissionError, match=old["metadata"]["uid"]):
+        rig.kubelet.allocate(["Ascend910-3"])
+    assert dict(rig.kubelet.allocate(["Ascend910-4"]).envs) == whole(4)
+    rig.kubelet.remove_pod(old)  # the checkpoint keeps its entry
+    assert dict(rig.kubelet.allocate(["Ascend910-3"]).envs) == whole(3)

@@ -104,3 +104,13 @@ def test_container_that_is_not_root_can_read_the_preload_file(rig):
     host_path, read_only = mounts_of(run_soft_slice(rig))["/etc/ld.so.preload"]
     assert (rig.host / host_path.lstrip("/")).stat().st_mode & 0o444 == 0o444
     assert read_only
+
+
+def test_container_that_is_not_root_can_read_the_library(rig):
+    rig.enable_soft_slicing()
+    library = rig.host / SOFT_HOME / "libvnpu.so"
+    library.parent.mkdir(0o700, parents=True)
+    library.write_bytes((rig.assets / "libvnpu.so").read_bytes())
+    library.chmod(0o640)
+    rig.start_plugin()
+    assert (library.stat().st_mode & 0o004, library.parent.stat().st_mode & 0o001) == (0o004, 0o001)

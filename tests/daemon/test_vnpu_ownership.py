@@ -321,3 +321,43 @@ def test_damaged_file_of_marks_makes_no_vnpu_ours_and_stops_no_clean_up(rig, con
     vnpu = rig.driver.create_vnpu(0, SMALL)
     rig.start_plugin(EVERY_SECOND)
     assert_not_ours(rig, 0, vnpu)
+
+
+def test_vnpu_that_was_first_seen_without_the_cgroups_does_not_become_ours_by_an_ended_pods_reply(rig):
+    rig.set_constants(**QUICK_LISTINGS)
+    rig.start_plugin(EVERY_SECOND)
+    rig.run_pod("job", rig.ask(0, template=SMALL))
+    rig.finish_pod("job")
+    hidden = (rig.host / "sys/fs/cgroup").rename(rig.directory / "hidden")
+    wait_for_listings(rig)
+    vnpu = rig.driver.create_vnpu(0, SMALL)
+    wait_for_listings(rig)
+    hidden.rename(rig.host / "sys/fs/cgroup")
+    assert outlast_a_leak(rig, {vnpu})
+
+
+def test_leak_of_a_pod_that_starts_and_ends_between_two_listings_is_ours(rig):
+    rig.set_constants(**QUICK_LISTINGS)
+    rig.start_plugin(EVERY_SECOND)
+    pod = rig.assign("job", rig.ask(0, template=SMALL))
+    (rig.kubelet.cgroups / f"pod{pod['metadata']['uid']}").mkdir()  # the kubelet makes it before the sandbox
+    rig.kubelet.admit(pod)
+    wait_for_listings(rig)
+    rig.plugin.stop()
+    vnpu = rig.driver.create_vnpu(0, SMALL)
+    rig.finish_pod("job")
+    rig.start_plugin(EVERY_SECOND)
+    until(lambda: vnpu not in rig.driver.vnpus())
+    assert rig.events("UnknownVNPU") == []
+
+
+def test_vnpu_whose_template_cannot_be_read_withholds_only_a_chip_that_no_pod_has_sliced(rig):
+    rig.set_constants(**QUICK_LISTINGS)
+    rig.start_with_metrics(EVERY_SECOND)
+    rig.run_pod("job", rig.ask(1, template=SMALL))
+    for physical_id in (1, 2):
+        rig.driver.create_vnpu(physical_id, "unknown")
+    wait_for_listings(rig)
+    until(lambda: rig.offer(2)[2] == 0)
+    assert rig.offer(1)[2] == 4
+    assert [rig.scrape("ascend_device_plugin_chip_withheld", id=n, reason="has_vnpu") for n in (1, 2)] == [[], [1]]

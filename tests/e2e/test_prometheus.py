@@ -38,7 +38,8 @@ def query(expression):
 
 
 def start_troubled_node(rig):
-    """Chip 3 runs a pod, chip 7 is missing, and an edit to the config was rejected."""
+    """Chip 3 runs a pod, chip 4 has a vNPU made by hand, chip 7 is missing, and a config edit was rejected."""
+    rig.driver.create_vnpu(4, "vir05_1c_16g")
     rig.driver.set(3, used_mib=12345, utilization=66, celsius=58, deciwatts=1234)
     rig.driver.set(7, down=1)
     rig.set_constants(RECOVERY_SECONDS=0.2)
@@ -182,6 +183,7 @@ def test_each_alert_names_its_trouble_and_none_is_for_a_sound_node(fleet):
     assert sorted(first_sentences) == [
         ("AscendChipFenced", "Chip 5 on troubled is unhealthy and takes no pods"),
         ("AscendChipKeepsFailing", "Chip 5 on troubled has failed 2 times within a day"),
+        ("AscendChipWithheld", "Chip 4 on troubled takes no new pods (has_vnpu)"),
         ("AscendChipsMissing", "The driver on troubled does not list 1 of its chips"),
         ("AscendConfigInvalid", "The config on troubled is missing or has a mistake, which the plugin's log names"),
         ("AscendNodeLostAllChips", "The node lost had NPUs, and now has none"),

@@ -91,9 +91,7 @@ def host_files(device_nodes):
     for path in map(Path, HOST_FILES):
         path.parent.mkdir(exist_ok=True)
         path.write_text(f"{path}\n")
-    library_mode = os.stat(LIBRARY).st_mode
     yield
-    os.chmod(LIBRARY, library_mode)
     directories = [f"{DRIVER}/include", f"{DRIVER}/tools", "/usr/local/dcmi", "/var/queue_schedule"]
     run("rm", "-rf", "/dev/devmm_svm", SBIN_NPU_SMI, *HOST_FILES, *directories)
 
@@ -177,11 +175,3 @@ def test_npu_smi_that_is_a_link_stops_pods_in_legacy_mode_only(installed, inject
     else:
         assert_has_exactly_its_chips(installed, "job")
         assert read_files(installed, "job", NPU_SMI) == [NPU_SMI]
-
-
-def test_check_explains_a_library_that_its_group_may_write(installed):
-    """The runtime refuses it, and the pod's status does not say why."""
-    os.chmod(LIBRARY, 0o775)
-    submit(installed, "job")
-    assert "ascend-docker-runtime did not terminate successfully" in read_start_error(installed, "job")
-    assert re.search(rf"^warn .*chmod go-w {LIBRARY}", run_check(installed), re.MULTILINE)

@@ -12,7 +12,6 @@ import pytest
 from testbed.cluster.cluster import DEVICE_PLUGINS, NODE, NODE_PATH, PATIENCE_SECONDS, TRIAL_USER
 from testbed.standins.driver import PROJECT
 from testbed.standins.process import run, until
-from testbed.standins.scheduler import LOCK, format_lock
 from tests.e2e.conftest import PROGRAM_FILES, SMALL, WORD, assert_runs_right, identify
 from tests.e2e.procedures import follow
 
@@ -115,18 +114,6 @@ def test_job_reports_on_a_served_node_and_writes_nothing(cluster, served, source
     assert describe_state(cluster) == before
     assert_runs_right(cluster, "next", cluster.ask(4))
     assert [title for title in report if title and f"\n| {title} |" not in GUIDE] == []
-
-
-def test_job_may_read_the_pod_that_holds_the_node_lock(cluster, node, go_plugin, source):
-    cluster.kubectl("label", "node", NODE, "ascend=on")
-    cluster.kubectl("apply", "-f", PROJECT / "examples/volcano-configmap.yaml")
-    lock = format_lock("deleted-pod", age_seconds=120)
-    cluster.annotate_node({LOCK: lock})
-    earlier_requests = len(list_trial_requests(cluster))
-    follow(cluster, IN_CLUSTER, directory=source)
-    assert re.search(r"^(warn|fail) lock: .*deleted-pod", read_report(source)["Findings"], re.MULTILINE)
-    assert 403 not in [entry["responseStatus"]["code"] for entry in list_trial_requests(cluster)[earlier_requests:]]
-    assert cluster.lock() == lock
 
 
 def test_job_does_not_prepare_a_node_for_soft_slices(cluster, node, go_plugin, source):

@@ -24,7 +24,7 @@ from tests.e2e.conftest import (
 )
 from tests.helpers import stays
 
-UPDATES = int(os.environ.get("UPDATES", "2"))  # UPDATES=12 gives the figures of the manual
+UPDATES = int(os.environ.get("UPDATES", "2"))  # set more for a longer run
 GANG_SIZE = 12
 STANDALONE_WORD = "Ascend910"
 

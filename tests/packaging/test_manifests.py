@@ -68,11 +68,7 @@ def test_standalone_manifest_grants_no_change_to_pods():
 
 def test_trial_can_only_read_and_creates_no_directory():
     objects = read_objects("examples/trial.yaml")
-    assert list_permissions(objects["ClusterRole", "ascend-device-plugin-trial"]) == {
-        "get nodes",
-        "get pods",
-        "list pods",
-    }
+    assert list_permissions(objects["ClusterRole", "ascend-device-plugin-trial"]) == {"get nodes", "list pods"}
     pod = objects["Job", "ascend-device-plugin-trial"]["spec"]["template"]["spec"]
     assert {mount.get("readOnly") for mount in pod["containers"][0]["volumeMounts"]} == {True}
     assert {volume["hostPath"].get("type") for volume in pod["volumes"] if "hostPath" in volume} == {"Directory"}

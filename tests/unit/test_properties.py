@@ -117,7 +117,7 @@ def test_each_container_gets_its_own_assignment_however_empty_groups_are_written
     served = []
     for ask in (ask for ask in asks if ask.uuids):
         [pending] = plugin.list_candidates(pods, MODEL, len(ask.uuids), kubelet("a", served=served), [])
-        env = plugin.plan_allocation(pending, TEMPLATE_NODE, has_runtime=True).env
+        env = plugin.plan_allocation(pending, TEMPLATE_NODE, allows_templates=True).env
         assert env["ASCEND_VISIBLE_DEVICES"] == ",".join(uuid[1] for uuid in ask.uuids)
         assert env.get("ASCEND_VNPU_SPECS", "") == ask.template
         served.append(f"a/{pending.container.name}")
