@@ -41,7 +41,7 @@ def show_scheduler_mode() -> int:
     with Rig(PRESETS["310P Duo"]) as rig:
         rig.command = SCRIPT
         plugin = rig.start_plugin()
-        print("\n1. The plugin finds the chips and offers them")
+        print("\n1. The plugin finds the chips and offers them; count is how many containers may share one")
         show_offer(rig)
         print("\n2. Each container gets what the scheduler assigned to it")
         show_pods(rig)
@@ -68,8 +68,8 @@ def show_standalone_mode() -> int:
         plugin = rig.start_plugin("--standalone")
         print(f"\n6. The plugin offers whole chips as {rig.kubelet.resource}")
         print("   " + " ".join(rig.kubelet.devices))
-        print("\n7. Pods get whole modules (chips 2n and 2n+1), and a half-used module is filled first")
-        for name, count in {"one": 1, "two": 2, "four": 4, "another": 1}.items():
+        print("\n7. Chips 2n and 2n+1 form a module. A pod gets whole modules where its count allows")
+        for name, count in {"two": 2, "four": 4, "another": 2}.items():
             (env,) = rig.run_pod(name, Ask(["any chip"] * count))
             print(f"   {name}/c0  {format_env(env)}")
         return plugin.stop()

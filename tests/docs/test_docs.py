@@ -80,7 +80,7 @@ def test_procedures_are_those_that_the_cluster_tests_run():
         return " ".join(text.replace("\\\n", "").split())
 
     manual = squeeze("".join(page.read_text() for page in PROJECT.glob("docs/*.md")))
-    commands = {name: text for name, text in vars(procedures).items() if name.isupper() and "_" in name}
+    commands = {name: text for name, text in vars(procedures).items() if name.isupper() and " " in str(text)}
     assert len(commands) > 10
     assert [name for name, text in commands.items() if squeeze(text) not in manual] == []
 

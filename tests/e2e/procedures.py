@@ -58,6 +58,7 @@ kubectl label node $NODE --overwrite ascend-device-plugin/standalone=off
 OLD="-n $NAMESPACE -l app.kubernetes.io/component=ascend-device-plugin-standalone"
 kubectl delete pod $OLD --field-selector spec.nodeName=$NODE --ignore-not-found
 kubectl label node $NODE --overwrite ascend=on
+kubectl apply -f daemonset.yaml
 PLUGIN="-n $NAMESPACE -l app.kubernetes.io/component=hami-ascend-device-plugin"
 until kubectl wait pod $PLUGIN --field-selector spec.nodeName=$NODE --for=condition=Ready; do sleep 2; done
 kubectl uncordon $NODE
@@ -91,17 +92,22 @@ UNINSTALL = """
 kubectl delete -f daemonset.yaml --ignore-not-found --cascade=foreground
 kubectl delete -f daemonset-standalone.yaml --ignore-not-found --cascade=foreground
 """
-REMOVE_FROM_CLUSTER = f"""
+REMOVE_FROM_NODE = f"""
 {REMOVE_REPORT}
 kubectl annotate node $NODE ascend-device-plugin/cordon-
 kubectl label node $NODE ascend- ascend-device-plugin/standalone- \
   node.kubernetes.io/npu.chip.name- huawei.com/driver.version-
 kubectl label node $NODE accelerator- mind-cluster/npu-chip-memory- \
   huawei.com/npu.chip.name- huawei.com/npu.driver.version- huawei.com/npu.chip.memory-
+"""
+AFTER_THE_LAST_NODE = """
 kubectl delete runtimeclass ascend --ignore-not-found
 kubectl -n $NAMESPACE delete configmap hami-device-node-config --ignore-not-found
 """
-REMOVE_FROM_HOST = "rm -rf /usr/local/hami-vnpu-core /usr/local/hami-shared-region"
+REMOVE_FROM_HOST = """
+rm -rf /usr/local/hami-vnpu-core /usr/local/hami-shared-region
+rm -rf /var/lib/kubelet/device-plugins/ascend-device-plugin
+"""
 
 
 def follow(cluster, commands, namespace="kube-system", directory=PROJECT, **more):

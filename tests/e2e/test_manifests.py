@@ -227,7 +227,8 @@ def describe_installation(cluster):
 @pytest.mark.parametrize("manifest", ["daemonset.yaml", "daemonset-standalone.yaml"])
 def test_uninstall_and_the_commands_after_it_leave_nothing(empty, manifest):
     cluster = empty
-    remove_all = procedures.UNINSTALL + procedures.REMOVE_FROM_CLUSTER + procedures.REMOVE_FROM_HOST
+    remove_all = procedures.UNINSTALL + procedures.REMOVE_FROM_NODE + procedures.REMOVE_FROM_HOST
+    remove_all += procedures.AFTER_THE_LAST_NODE
     follow(cluster, remove_all)  # of earlier tests
     before = describe_installation(cluster)
     sockets = set(DEVICE_PLUGINS.glob("*.sock"))
