@@ -352,6 +352,8 @@ def test_patch_that_meets_a_forced_deletion_behind_a_slow_webhook_leaves_the_pod
     with closing(Webhook(cluster, "UPDATE", "pods", delay)):
         cluster.assign("namesake", cluster.ask(0), lock=False)
         assert arrived.wait(PATIENCE_SECONDS)
+        # Kubelet 1.18 can crash if it still starts a deleted pod's container while it admits another pod.
+        assert_right(cluster, "namesake", cluster.ask(0))
         with paused(cluster.processes["kubelet"]):  # or it would take the second step
             pod = cluster.pod("namesake")
             pod["metadata"] |= {"deletionTimestamp": format_time(), "deletionGracePeriodSeconds": 0}
