@@ -63,7 +63,7 @@ QUICK = Counts(
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--against", metavar="COMMIT", help="also measure this commit, in turns; 0.2.0 is 38813ad")
+    parser.add_argument("--against", metavar="COMMIT", help="also measure this commit, in turns")
     parser.add_argument("--quick", action="store_true", help="small counts, only to see that the parts run")
     arguments = parser.parse_args()
     for part in arguments.parts:
